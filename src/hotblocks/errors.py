@@ -1,0 +1,19 @@
+"""What hotblocks raises and warns."""
+
+
+class HotblocksError(Exception):
+    """A fault that the user can mend. The message is one line: the cause, then the fix."""
+
+
+class HotblocksWarning(UserWarning):
+    """Something runs otherwise than asked: eager, uncached, or without CUDA graphs."""
+
+
+class CannotCompileError(Exception):
+    """Why a region has to run eager. Users meet it as a warning, or as a HotblocksError under `strict`."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,46 @@
+"""The options of `optimize` and `load`. Command-line flags are made from this definition, so it imports no torch."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from hotblocks.errors import HotblocksError
+
+if TYPE_CHECKING:
+    import torch
+
+DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+BACKENDS = ("auto", "aoti", "inductor", "eager")
+
+
+def _option(default: Any, description: str, *, choices: tuple[str, ...] = (), switch: bool = False) -> Any:
+    return field(default=default, metadata={"help": description, "choices": choices, "switch": switch})
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str | torch.device | None = _option(None, "Where to compute: auto, cpu, cuda, cuda:1, mps.")
+    dtype: str | torch.dtype | None = _option(None, "The weights' precision: auto, fp32, bf16 or fp16.")
+    mode: str = _option("default", "As torch.compile's mode.", choices=MODES)
+    cuda_graphs: bool | None = _option(None, "Replay blocks as CUDA graphs. Default: where they pay.", switch=True)
+    backend: str = _option("auto", "What turns a traced block into code.", choices=BACKENDS)
+    compile: bool = _option(True, "Compile the model's blocks.", switch=True)
+    strict: bool = _option(False, "Fail where a block would have to run eager.", switch=True)
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Options:
+        """Check what a user passed. None means the default, as it does for torch.compile's `mode`."""
+        definitions = {definition.name: definition.metadata for definition in fields(cls)}
+        for name in keywords.keys() - definitions.keys():
+            guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, definitions, 1))
+            raise HotblocksError(f"There is no option {name!r}.{guess} The options are {', '.join(definitions)}.")
+        given = {name: value for name, value in keywords.items() if value is not None}
+        for name, value in given.items():
+            if (choices := definitions[name]["choices"]) and value not in choices:
+                raise HotblocksError(f"{name} cannot be {value!r}. Use one of {', '.join(choices)}.")
+            if definitions[name]["switch"] and not isinstance(value, bool):
+                raise HotblocksError(f"{name} cannot be {value!r}. Use True or False.")
+        return cls(**given)

@@ -1,0 +1,62 @@
+"""What was compiled, what was left eager, and why."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class GraphRecord:
+    """One compiled graph that this process built or loaded."""
+
+    name: str
+    blocks: int
+    backend: str
+    source: str  # "compiled" or "store"
+    seconds: float
+    reason: str  # why it had to be compiled; empty for one from the store
+    rewrites: list[str]
+
+
+@dataclass(frozen=True)
+class EagerRecord:
+    name: str
+    reason: str
+    by_design: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """A snapshot of one pipeline or module since its last `optimize`. Print it, or call `to_dict`."""
+
+    device: str
+    dtype: str
+    compiles: int
+    cache_hits: int
+    compile_seconds: float
+    load_seconds: float
+    graphs: list[GraphRecord] = field(default_factory=list)
+    eager: list[EagerRecord] = field(default_factory=list)
+    cuda_graphs: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, **asdict(self)}
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.device}, {self.dtype}: {self.compiles} compiled in {self.compile_seconds:.1f} s, "
+            f"{self.cache_hits} loaded from the store in {self.load_seconds:.2f} s"
+        ]
+        for graph in self.graphs:
+            label = "compiled" if graph.source == "compiled" else "loaded"
+            details = [f"{graph.blocks} blocks"] * (graph.blocks > 1) + [graph.backend, *graph.rewrites]
+            because = f": {graph.reason}" if graph.reason else ""
+            lines.append(f"  {label:9}{graph.name} ({', '.join(details)}){because}")
+        lines += [f"  {'eager':9}{record.name}: {record.reason}" for record in self.eager]
+        if self.cuda_graphs.get("captures"):
+            graphs = self.cuda_graphs
+            lines.append(f"  CUDA graphs: {graphs['captures']} captured, {graphs['replays']} replays")
+        lines += [f"  {'note':9}{note}" for note in self.notes]
+        return "\n".join(lines)
