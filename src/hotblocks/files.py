@@ -1,0 +1,70 @@
+"""Writing a file so that it appears whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hotblocks.errors import HotblocksError
+
+
+@contextmanager
+def atomic_path(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]:
+    """Yield a scratch path with the same suffix, which becomes `path` if the block ends well and is removed if not."""
+    target = Path(path)
+    scratch = _scratch_beside(target)
+    try:
+        yield scratch
+        if overwrite:
+            scratch.replace(target)
+        else:
+            _move_to_new(scratch, target)
+    except FileExistsError:
+        raise _exists(target) from None
+    except OSError as error:
+        raise _unwritable(target, error) from None
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def check_writable(path: str | os.PathLike[str], *, overwrite: bool) -> None:
+    """Fail now, before the slow work, if `atomic_path` would fail later. Makes the folders that are missing."""
+    target = Path(path)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            raise HotblocksError(f"{target} is a folder. Choose another --output.")
+        if os.path.lexists(target) and not overwrite:
+            raise _exists(target)
+        # Permission bits miss read-only mounts, ACLs and root, so try it.
+        scratch = _scratch_beside(target)
+        scratch.touch()
+        scratch.unlink()
+    except OSError as error:
+        raise _unwritable(target, error) from None
+
+
+def _scratch_beside(target: Path) -> Path:
+    return target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
+
+
+def _move_to_new(scratch: Path, target: Path) -> None:
+    # A rename would replace a file that appeared meanwhile, and FAT has no hard links, so claim the name first.
+    target.touch(exist_ok=False)
+    try:
+        scratch.replace(target)
+    finally:
+        if scratch.exists():
+            target.unlink()
+
+
+def _exists(target: Path) -> HotblocksError:
+    return HotblocksError(f"{target} already exists. Choose another --output, or pass --overwrite.")
+
+
+def _unwritable(target: Path, error: OSError) -> HotblocksError:
+    cause = "a file is in the way of its folder" if isinstance(error, FileExistsError) else error.strerror or error
+    return HotblocksError(f"Cannot write {target}: {cause}. Choose another --output.")
