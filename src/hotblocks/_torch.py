@@ -1,6 +1,21 @@
-"""Every private torch name that hotblocks uses."""
+"""Every private torch name that hotblocks uses. Compiler internals are imported late: a warm start needs none."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+import torch.utils._pytree as pytree
+from torch import Tensor, fx, nn
+
+__all__ = ["pytree"]
+
+Function = Callable[[list[Tensor]], Sequence[Tensor]]
+
+# Devices and settings
 
 
 def cpu_computes_in(dtype: torch.dtype) -> bool:
@@ -8,3 +23,162 @@ def cpu_computes_in(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.cpu._is_amx_fp16_supported()
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """Global switches that decide which kernels a trace picks. The public getters are several times slower."""
+    return (
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_deterministic_algorithms(),
+    )
+
+
+def onednn_operators() -> tuple[Any, Any]:
+    """oneDNN's linear layer and convolution."""
+    return torch.ops.mkldnn._linear_pointwise.default, torch.ops.mkldnn._convolution_pointwise.default
+
+
+# What decomposition makes of `to` and of a `reshape` that copies, and what export adds beside each `to`.
+TO_COPY = torch.ops.aten._to_copy.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+CONJUGATE = torch.ops.aten._conj.default
+
+# Modules
+
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def global_hook_tables() -> tuple[dict[int, Any], ...]:
+    return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A module whose attributes, tensors and children can be replaced without touching the original."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    vars(copy).update({table: dict(vars(module)[table]) for table in ("_parameters", "_buffers", "_modules")})
+    return copy
+
+
+def unwrap_compiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile(module)` returns."""
+    while "_orig_mod" in module._modules:
+        module = module.get_submodule("_orig_mod")
+    return module
+
+
+def undo_compile_in_place(module: nn.Module) -> bool:
+    """Undo `module.compile()` and `module.forward = torch.compile(module.forward)`. True if there was either."""
+    undone = vars(module).pop("_compiled_call_impl", None) is not None
+    forward = vars(module).get("forward")
+    # functools.wraps copies attributes, so a hook round a compiled function carries its marks too.
+    if getattr(forward, "_torchdynamo_wrapper_id", None) == id(forward):
+        vars(module)["forward"] = vars(forward)["_torchdynamo_orig_callable"]
+        return True
+    return undone
+
+
+# Symbolic sizes
+
+
+def fake_inputs(graph: fx.GraphModule) -> list[Tensor]:
+    return [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def size_guards(inputs: Sequence[Tensor]) -> str:
+    """All that tracing and compiling assumed of these fake tensors' sizes, as Python over `L['t0']`, `L['t1']`..."""
+    sizes = [size for tensor in inputs for size in tensor.shape]
+    if not sizes:
+        return "True"
+    shape_env = inputs[0].fake_mode.shape_env  # type: ignore[attr-defined]
+    return shape_env.produce_guards_expression(sizes, ignore_static=False) or "True"
+
+
+def guard_functions() -> dict[str, Any]:
+    """The names that a guard expression may call."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return dict(SYMPY_INTERP)
+
+
+def reads_tensor_values(graph: fx.GraphModule) -> bool:
+    """Whether a size or a number in the graph comes from a tensor's contents, which makes the host wait."""
+    return any(node.meta.get("unbacked_bindings") for node in graph.graph.nodes)
+
+
+# Inductor
+
+
+def inductor_options(mode: str) -> dict[str, Any]:
+    import torch._inductor
+
+    # CUDA graphs are captured outside the compiled code, by the runtime.
+    return {**torch._inductor.list_mode_options(mode), "triton.cudagraphs": False}
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def has_triton() -> bool:
+    from torch.utils._triton import has_triton
+
+    return has_triton()
+
+
+def aoti_compile(graph: fx.GraphModule, library: Path, options: dict[str, Any]) -> None:
+    import torch._inductor
+
+    options = {**options, "aot_inductor.output_path": str(library)}
+    torch._inductor.aot_compile(graph, tuple(fake_inputs(graph)), options=options)
+
+
+def aoti_load(library: Path) -> Function:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+
+
+def inductor_compile(graph: fx.GraphModule, artifact: Path, options: dict[str, Any]) -> None:
+    import torch._inductor
+
+    inputs = fake_inputs(graph)
+    for output in graph.graph.output_node().all_input_nodes:
+        output.meta["example_value"] = output.meta["val"]  # where torch 2.11 looks for the sizes' symbols
+    # A hit in Inductor's own cache would skip the guards that compiling adds, so this key never hits.
+    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):  # type: ignore[attr-defined]
+        compiled = torch._inductor.standalone_compile(
+            graph, list(inputs), dynamic_shapes="from_graph", options={"config_patches": options}, aot=True
+        )
+    compiled.save(path=str(artifact), format="binary")
+
+
+def inductor_load(artifact: Path) -> Function:
+    import torch._inductor
+
+    compiled = torch._inductor.CompiledArtifact.load(path=str(artifact), format="binary")
+    return lambda tensors: compiled(*tensors)

@@ -28,7 +28,7 @@ class EagerRecord:
 
 @dataclass(frozen=True)
 class Report:
-    """A snapshot of one pipeline or module since its last `optimize`. Print it, or call `to_dict`."""
+    """A snapshot of one pipeline or module. Print it, or call `to_dict`."""
 
     device: str
     dtype: str
@@ -51,7 +51,7 @@ class Report:
         ]
         for graph in self.graphs:
             label = "compiled" if graph.source == "compiled" else "loaded"
-            details = [f"{graph.blocks} blocks"] * (graph.blocks > 1) + [graph.backend, *graph.rewrites]
+            details = [graph.backend, *graph.rewrites]
             because = f": {graph.reason}" if graph.reason else ""
             lines.append(f"  {label:9}{graph.name} ({', '.join(details)}){because}")
         lines += [f"  {'eager':9}{record.name}: {record.reason}" for record in self.eager]

@@ -1,0 +1,136 @@
+"""A block as the compiler sees it: where its weights are, and all else that decides its graph."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotblocks import _torch
+from hotblocks.compiler.code import read_code
+from hotblocks.compiler.values import Speller, digest
+from hotblocks.compiler.watch import Watch
+
+# What hooks and the runner put on a block. They act round its call, not inside it.
+_OUTSIDE = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_hotblocks", "hf_device_map"})
+
+
+class Block:
+    """A snapshot of a module. Two blocks with the same `key` and `code` are the same function of their weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._watch = Watch()
+        self._modules = list(module.named_modules(remove_duplicate=False))
+        self._find_weights()
+        weights = self.weights()
+        self._layouts = _layouts(weights)
+        self.device = weights[0].device if weights else None
+        self.obstacle = self._find_obstacle(weights)
+
+        # Attributes such as processors bring in code, and that code may read more attributes.
+        speller = Speller(self._watch)
+        facts = [f"{path}:{speller.spell(type(layer))}" for path, layer in self._modules]
+        facts += [f"{path}.{name}:{layout}" for (path, name), layout in zip(self._slots, self._layouts, strict=True)]
+        attributes: dict[str, str] = {}
+        known = 0
+        while known != len(speller.definitions):
+            known = len(speller.definitions)
+            self.code = read_code(frozenset(speller.definitions))
+            if not self.obstacle:
+                self._spell_attributes(speller, attributes)
+        self.key = digest([*facts, *(f"{name}={text}" for name, text in sorted(attributes.items()))])
+
+    def weights(self) -> list[Tensor]:
+        """The tensors that the module holds right now. Nothing is copied, so a write to them always takes effect."""
+        return list(map(getitem, self._tables, self._names))
+
+    def current_weights(self) -> list[Tensor] | None:
+        """The weights, or None if the module has changed so that this snapshot no longer describes it."""
+        if self._watch.changed() or self.code.watch.changed():
+            return None
+        try:
+            weights = self.weights()
+            return weights if _layouts(weights) == self._layouts else None
+        except AttributeError:  # a weight was set to None
+            return None
+
+    def with_weights(self, weights: Sequence[Tensor]) -> nn.Module:
+        """A copy that holds other tensors. Tracing uses one, so that other threads never meet fake weights."""
+        copies = {path: _torch.shallow_copy(layer) for path, layer in self._modules}
+        for path, copy in copies.items():
+            _torch.undo_compile_in_place(copy)
+            vars(copy).pop("forward", None)
+            if path:
+                parent, _, name = path.rpartition(".")
+                _torch.child_table(copies[parent])[name] = copy
+        for (path, name), weight in zip(self._slots, weights, strict=True):
+            for table in (*_torch.tensor_tables(copies[path]), vars(copies[path])):
+                if name in table:
+                    table[name] = weight
+        return copies[""]
+
+    def _find_weights(self) -> None:
+        self._slots: list[tuple[str, str]] = []
+        self._tables: list[dict[str, Any]] = []
+        for path, layer in self._modules:
+            self._watch.add_members(vars(layer).values())
+            self._watch.add_members(_torch.child_table(layer).values())
+            for table in _torch.tensor_tables(layer):
+                # Keys alone: holding the tensors would keep replaced weights in memory.
+                self._watch.add_members(table.keys())
+                for name in [name for name, value in table.items() if value is None]:
+                    self._watch.add_entry(table, name)
+            for table in (*_torch.tensor_tables(layer), vars(layer)):
+                for name in sorted(name for name, value in table.items() if isinstance(value, Tensor)):
+                    self._slots.append((path, name))
+                    self._tables.append(table)
+        self._names = [name for _, name in self._slots]
+
+    def _find_obstacle(self, weights: list[Tensor]) -> str | None:
+        """What inside the block a graph would silently leave out, or could not take."""
+        hooks = [("every module", table) for table in _torch.global_hook_tables()]
+        hooks += [(path, table) for path, layer in self._modules[1:] for table in _torch.hook_tables(layer)]
+        for _, table in hooks:
+            self._watch.add_members(table.keys())
+        for path, table in hooks:
+            if table:
+                return f"a forward hook on {path} has to run at each call. Remove it, or hook the block itself"
+        for path, layer in self._modules[1:]:
+            forward = vars(layer).get("forward")
+            if forward is not None and forward != type(layer).forward.__get__(layer):
+                return f"{path}.forward was replaced, as offloading and casting hooks do. Remove that hook"
+        for (path, name), weight in zip(self._slots, weights, strict=True):
+            if not is_plain(weight):
+                where = f"{path}.{name}".lstrip(".")
+                return f"{where} is a {type(weight).__name__} on {weight.device}, not a plain tensor with values"
+        return None
+
+    def _spell_attributes(self, speller: Speller, attributes: dict[str, str]) -> None:
+        for path, layer in self._modules:
+            for name, value in vars(layer).items():
+                if name in _torch.MODULE_BOOKKEEPING or name in _OUTSIDE or isinstance(value, Tensor):
+                    continue
+                if f"{path}.{name}" not in attributes and self._matters(name, value):
+                    attributes[f"{path}.{name}"] = speller.spell(value) if name != "_internal_dict" else ""
+            # diffusers' config, as JSON because a tuple comes back from a checkpoint as a list.
+            config = vars(layer).get("_internal_dict", {})
+            read = {key: value for key, value in config.items() if key[0] != "_" and self._matters(key, value)}
+            if read:
+                attributes[f"{path}.config"] = json.dumps(read, sort_keys=True, default=speller.spell)
+
+    def _matters(self, name: str, value: Any) -> bool:
+        """A layer's index or label that no code names must not stop blocks from sharing a graph."""
+        return name in self.code.names or not (name.startswith("_") or type(value) in (int, str))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _layouts(weights: list[Tensor]) -> list[tuple[Any, ...]]:
+    return [(weight.dtype, weight.device, weight.shape, weight.stride()) for weight in weights]

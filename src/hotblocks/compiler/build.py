@@ -1,0 +1,68 @@
+"""The line of stages from a block to a stored graph: trace, rewrite, hand to a back end, check."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from hotblocks import _torch
+from hotblocks.compiler.backends import BACKENDS
+from hotblocks.compiler.graph import Graph
+from hotblocks.compiler.guards import collect_guards
+from hotblocks.compiler.request import Request
+from hotblocks.compiler.rewrites import rewrite
+from hotblocks.compiler.tracing import trace
+from hotblocks.errors import CannotCompileError, first_line
+
+
+def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
+    """Write the graph's files into `folder`. Returns it loaded, with the facts to store beside it."""
+    backend, device = BACKENDS[request.backend], request.device
+    # The compiler draws random numbers when it tunes kernels, which must not change the user's picture.
+    own_randomness = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    with own_randomness, torch.inference_mode(False), torch.no_grad():
+        with _stage("tracing"):
+            traced = trace(request.block, request.call, symbolic=request.symbolic)
+            capture_obstacle = _capture_obstacle(traced.graph, device)
+            rewrites = rewrite(traced.graph)
+        with _stage(f"the {request.backend} back end"), torch.autocast(device.type, enabled=False):
+            backend.build(traced.graph, folder, request.mode)
+            facts = {
+                "built_with": request.built_with,
+                "guards": collect_guards(traced.inputs),
+                "outputs": traced.outputs,
+                "rewrites": rewrites,
+                "capture_obstacle": capture_obstacle,
+            }
+            graph = Graph(backend.load(folder), facts, device)
+    with _stage("its first compiled run"):
+        request.rehearsal.check_answer(graph)
+    return graph, facts
+
+
+@contextlib.contextmanager
+def _stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (CannotCompileError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = first_line(error)
+        if "data-dependent" in cause:
+            cause = "a branch or a size depends on a tensor's values. Decide it outside the block, or use torch.where"
+        raise CannotCompileError(f"{name} failed: {cause}") from error
+
+
+def _capture_obstacle(graph: fx.GraphModule, device: torch.device) -> str | None:
+    """Why a CUDA graph could not replay this: it repeats the device's work, and none of the host's."""
+    if _torch.reads_tensor_values(graph):
+        return "it reads a tensor's values on the host"
+    values = [node.meta.get("val") for node in graph.graph.nodes if node.users]
+    if any(isinstance(value, torch.Tensor) and value.device != device for value in values):
+        return f"it uses a tensor that is not on {device}"
+    return None

@@ -1,0 +1,72 @@
+"""One call's arguments, split into tensors, which a graph takes, and the rest, which it is specialised to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotblocks._torch import pytree
+from hotblocks.compiler.block import is_plain
+from hotblocks.compiler.values import SCALARS
+from hotblocks.errors import CannotCompileError
+
+
+class Call:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
+        self.tensors: list[Tensor] = []
+        # A tensor that is passed twice is one input, so that `a is b` means the same in the trace.
+        positions: dict[int, int] = {}
+        self._positions: list[int | None] = []
+        scalars = []
+        for index, leaf in enumerate(self._leaves):
+            if isinstance(leaf, Tensor) and is_plain(leaf):
+                if id(leaf) not in positions:
+                    positions[id(leaf)] = len(self.tensors)
+                    self.tensors.append(leaf)
+                self._positions.append(positions[id(leaf)])
+            elif isinstance(leaf, SCALARS):
+                self._positions.append(None)
+                scalars.append(repr(leaf))  # 1, 1.0 and True are equal, but trace differently
+            else:
+                raise CannotCompileError(
+                    f"its argument {self._leaf_names()[index]} is a {type(leaf).__name__}, which a graph cannot take. "
+                    "Pass tensors, numbers and strings, alone or in lists and dicts"
+                )
+        self.scalars = tuple(scalars)
+        kinds = tuple((tensor.dtype, tensor.device, tensor.ndim) for tensor in self.tensors)
+        self.form = (self._structure, tuple(self._positions), kinds)
+        self.shapes = tuple(tensor.shape for tensor in self.tensors)
+
+    def inputs(self) -> list[Tensor]:
+        """The tensors as a graph takes them. All are contiguous, so strides never call for another graph."""
+        return [as_real(tensor.contiguous()) for tensor in self.tensors]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        leaves = [leaf if at is None else tensors[at] for leaf, at in zip(self._leaves, self._positions, strict=True)]
+        return pytree.tree_unflatten(leaves, self._structure)
+
+    def was_rearranged(self) -> bool:
+        """Whether a list or dict among the arguments has been written to since."""
+        leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
+        return structure != self._structure or any(a is not b for a, b in zip(leaves, self._leaves, strict=True))
+
+    def tensor_names(self) -> list[str]:
+        names = self._leaf_names()
+        return [names[self._positions.index(position)] for position in range(len(self.tensors))]
+
+    def _leaf_names(self) -> list[str]:
+        paths = [path for path, _ in pytree.tree_flatten_with_path((self.args, self.kwargs))[0]]
+        return [
+            (str(key.key) if isinstance(key, pytree.MappingKey) else f"args{key}") + pytree.keystr(tuple(rest))
+            for _, key, *rest in paths
+        ]
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Back ends generate no code for complex numbers, so those cross into a graph as pairs."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -1,0 +1,37 @@
+"""A compiled graph, ready to call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotblocks._torch import Function, pytree
+
+
+class Graph:
+    def __init__(self, function: Function, facts: dict[str, Any], device: torch.device) -> None:
+        """`facts` is what the store keeps beside the code."""
+        self._function = function
+        self._device_type = device.type
+        self.guards: list[str] = facts["guards"]
+        self.rewrites: list[str] = facts["rewrites"]
+        self.capture_obstacle: str | None = facts["capture_obstacle"]
+        self._structure = pytree.treespec_loads(facts["outputs"]["structure"])
+        self._constants: list[tuple[int, Any]] = facts["outputs"]["constants"]
+
+    def run(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+        """Weights, then inputs, to a flat list of outputs."""
+        if not torch.is_autocast_enabled(self._device_type):
+            return self._function(tensors)
+        with torch.autocast(self._device_type, enabled=False):  # the graph holds its own casts
+            return self._function(tensors)
+
+    def result(self, outputs: Sequence[Tensor]) -> Any:
+        """What the block itself would have returned."""
+        leaves: list[Any] = list(outputs)
+        for index, constant in self._constants:
+            leaves.insert(index, constant)
+        return pytree.tree_unflatten(leaves, self._structure)

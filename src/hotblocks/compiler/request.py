@@ -1,0 +1,39 @@
+"""All that one graph is made from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from hotblocks.compiler import environment
+from hotblocks.compiler.block import Block
+from hotblocks.compiler.call import Call
+from hotblocks.compiler.rehearsal import Rehearsal
+from hotblocks.compiler.values import digest
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    block: Block
+    call: Call
+    device: torch.device
+    symbolic: bool
+    backend: str
+    mode: str
+    rehearsal: Rehearsal
+
+    @property
+    def key(self) -> str:
+        """Equal for every call that one graph could serve, sizes permitting."""
+        settings = environment.settings(self.device.type)
+        parts = (self.block.key, self.call.form, self.call.scalars, settings, self.symbolic, self.backend, self.mode)
+        label = re.sub(r"\W", "", type(self.block.module).__name__, flags=re.ASCII)[:60]
+        return f"{label}-{digest(map(repr, parts))}"
+
+    @property
+    def built_with(self) -> dict[str, str]:
+        """Kept out of the key, so that after an upgrade we can say why the stored graph no longer serves."""
+        return {**environment.installation(self.device), "the block's code": self.block.code.digest}

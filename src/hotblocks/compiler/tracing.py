@@ -1,0 +1,99 @@
+"""A block and a call become one functional graph: (weights, inputs) -> tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export.graph_signature import InputKind, OutputKind
+
+from hotblocks import _torch
+from hotblocks._torch import pytree
+from hotblocks.compiler.block import Block
+from hotblocks.compiler.call import Call, as_real
+from hotblocks.errors import CannotCompileError
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: fx.GraphModule
+    inputs: list[Tensor]  # the call's tensors, fake, with their symbolic sizes
+    outputs: dict[str, Any]  # how to put the graph's tensors back into what the block returns
+
+
+def trace(block: Block, call: Call, *, symbolic: bool) -> Trace:
+    weights = [_stand_in(as_real(weight)) for weight in block.weights()]
+    inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in call.inputs()]
+    sizes: list[Any] = [None] * len(weights)
+    sizes += [
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(tensor.shape) if symbolic and size > 1}
+        for tensor in call.tensors
+    ]
+    outputs: dict[str, Any] = {}
+
+    class Pure(nn.Module):
+        def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+            originals = [*block.weights(), *call.tensors]
+            restored = [
+                torch.view_as_complex(tensor) if original.is_complex() else tensor
+                for tensor, original in zip(tensors, originals, strict=True)
+            ]
+            module = block.with_weights(restored[: len(weights)])
+            args, kwargs = call.with_tensors(restored[len(weights) :])
+            return _split_result(type(module).forward(module, *args, **kwargs), outputs)
+
+    program = torch.export.export(Pure(), (*weights, *inputs), dynamic_shapes=(tuple(sizes),), strict=False)
+    _check_reads_nothing_outside(program)
+    # With no decompositions this only removes in-place operations and writes autocast's casts into the graph.
+    program = program.run_decompositions({})
+    if any(output.kind != OutputKind.USER_OUTPUT for output in program.graph_signature.output_specs):
+        raise CannotCompileError("it writes into one of its arguments or weights, so it is no pure function")
+    graph = _inline_constants(program)
+    return Trace(graph, _torch.fake_inputs(graph)[len(weights) :], outputs)
+
+
+def _stand_in(weight: Tensor) -> Tensor:
+    """A tensor with this layout and no history: export would tie a view to its base. It takes no memory."""
+    fresh = torch.empty(0, dtype=weight.dtype, device=weight.device)
+    return fresh.set_(weight.untyped_storage(), 0, weight.shape, weight.stride())
+
+
+def _split_result(result: Any, outputs: dict[str, Any]) -> tuple[Tensor, ...]:
+    leaves, structure = pytree.tree_flatten(result)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | bool | int | float | str | None):
+            raise CannotCompileError(f"it returns a {type(leaf).__name__}, which a graph cannot")
+    outputs["structure"] = pytree.treespec_dumps(structure)
+    outputs["constants"] = [[index, leaf] for index, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)]
+    return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
+
+
+def _check_reads_nothing_outside(program: torch.export.ExportedProgram) -> None:
+    """A tensor that the code spells out, as `torch.tensor([1, 2])` does, belongs in a graph. No other one may."""
+    for node, _ in _constants(program):
+        if any(user.target != torch.ops.aten.lift_fresh_copy.default for user in node.users):
+            raise CannotCompileError(
+                "it reads a tensor that is not an argument, parameter or buffer. Register that one as a buffer"
+            )
+
+
+def _constants(program: torch.export.ExportedProgram) -> list[tuple[fx.Node, Any]]:
+    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    values = {**program.state_dict, **program.constants}
+    return [(node, values[str(spec.target)]) for node, spec in inputs if spec.kind != InputKind.USER_INPUT]
+
+
+def _inline_constants(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    module, graph = program.graph_module, program.graph
+    for node in graph.find_nodes(op="call_function", target=_torch.ASSERT_METADATA):
+        graph.erase_node(node)
+    last_input = graph.find_nodes(op="placeholder")[-1]
+    for node, constant in _constants(program):
+        module.register_buffer(node.name, constant)
+        with graph.inserting_after(last_input):
+            node.replace_all_uses_with(graph.get_attr(node.name), propagate_meta=True)
+        graph.erase_node(node)
+    module.recompile()
+    return module

@@ -1,0 +1,113 @@
+"""Stands in for one block's `forward`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotblocks.compiler import environment
+from hotblocks.compiler.backends import resolve_backend
+from hotblocks.compiler.block import Block
+from hotblocks.compiler.call import Call, as_real
+from hotblocks.compiler.graph import Graph
+from hotblocks.compiler.rehearsal import Rehearsal
+from hotblocks.compiler.request import Request
+from hotblocks.errors import CannotCompileError
+from hotblocks.runtime.session import Session
+
+_MOST_REMEMBERED_CALLS = 256
+
+
+class Runner:
+    def __init__(self, module: nn.Module, name: str, symbolic: bool, session: Session) -> None:
+        self.module, self.name, self.symbolic, self.session = module, name, symbolic, session
+        self._block: Block | None = None
+        self._graphs: dict[Hashable, Graph] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.module, self.name, self.symbolic, self.session)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Pipelines read `forward`'s parameters to decide what to pass.
+        return inspect.signature(self._forward)
+
+    @property
+    def _forward(self) -> Any:
+        return type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # an outer torch.compile or export wants the block's own code
+            return type(self.module).forward(self.module, *args, **kwargs)
+        rehearsal = None
+        try:
+            block, weights = self._current_block()
+            call = Call(*self._with_tensor_timestep(args, kwargs, block.device))
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*weights, *call.tensors)):
+                raise CannotCompileError("gradients are on, and only inference is compiled. Use torch.no_grad()")
+            device = block.device or (call.tensors[0].device if call.tensors else torch.device("cpu"))
+            signature = (call.form, call.shapes, call.scalars, environment.settings(device.type))
+            graph = self._graphs.get(signature)
+            if graph is None:
+                rehearsal = Rehearsal(block, call, device)
+                graph = self._find_graph(block, call, device, rehearsal)
+                if len(self._graphs) == _MOST_REMEMBERED_CALLS:
+                    self._graphs.clear()
+                self._graphs[signature] = graph
+        except CannotCompileError as error:
+            self.session.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
+        else:
+            return self._run(graph, weights, call, device)
+        # A block with side effects must not run twice.
+        return rehearsal.result if rehearsal and rehearsal.happened else self._forward(*args, **kwargs)
+
+    def _current_block(self) -> tuple[Block, list[Tensor]]:
+        block = self._block
+        weights = block.current_weights() if block else None
+        if block is None or weights is None:
+            block = Block(self.module)
+            self._graphs, self._block = {}, block
+            weights = block.weights()
+        if block.obstacle:
+            raise CannotCompileError(block.obstacle)
+        return block, weights
+
+    def _find_graph(self, block: Block, call: Call, device: torch.device, rehearsal: Rehearsal) -> Graph:
+        session = self.session
+        backend = resolve_backend(session.options.backend, device)
+        request = Request(self.name, block, call, device, self.symbolic, backend, session.compile_mode, rehearsal)
+        return session.library.graph_for(request)
+
+    def _run(self, graph: Graph, weights: list[Tensor], call: Call, device: torch.device) -> Any:
+        weights = list(map(as_real, weights))
+        if self.session.uses_cuda_graphs(device):
+            return graph.result(self.session.cuda_graphs.run(self.name, graph, weights, call.inputs(), device))
+        return graph.result(graph.run([*weights, *call.inputs()]))
+
+    @functools.cached_property
+    def _timestep_position(self) -> int | None:
+        """Where `timestep` is among the parameters, if the model declares that it may be a tensor or an int."""
+        for position, parameter in enumerate(self.__signature__.parameters.values()):
+            if parameter.name == "timestep" and all(kind in str(parameter.annotation) for kind in ("Tensor", "int")):
+                return position
+        return None
+
+    def _with_tensor_timestep(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device | None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """An int would be compiled in, costing a graph a step, and a tensor on the host would rule out CUDA graphs."""
+        position = self._timestep_position
+        if position is None:
+            return args, kwargs
+        timestep = args[position] if position < len(args) else kwargs.get("timestep")
+        if type(timestep) is not int and not (isinstance(timestep, Tensor) and timestep.ndim == 0):
+            return args, kwargs
+        timestep = torch.as_tensor(timestep, device=device)
+        if position < len(args):
+            return (*args[:position], timestep, *args[position + 1 :]), kwargs
+        return args, {**kwargs, "timestep": timestep}

@@ -1,0 +1,89 @@
+"""What one optimised model shares among its blocks: options, graphs, and the record of what happened."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from hotblocks.compiler.library import Library
+from hotblocks.errors import HotblocksError, HotblocksWarning
+from hotblocks.options import Options
+from hotblocks.runtime.accelerator import GRAPH_POOLS
+from hotblocks.runtime.cuda_graphs import CudaGraphs
+from hotblocks.runtime.report import EagerRecord, GraphRecord
+
+# On a GPU, these modes mean CUDA graphs, which are ours to capture. What is left of each is for the back end.
+_GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.library = Library(self.notify)
+        self.configure(options)
+
+    def configure(self, options: Options) -> None:
+        """Start afresh with new options. Graphs stay, and serve again where the options leave them valid."""
+        self.options = options
+        self.compile_mode = _GRAPH_MODES.get(options.mode, options.mode)
+        self.notes: dict[str, None] = {}
+        self._eager: dict[str, dict[str, None]] = defaultdict(dict)
+        self.library.forget_failures()
+        wanted = options.cuda_graphs
+        if wanted is None and options.mode != "default":
+            wanted = options.mode in _GRAPH_MODES
+        self._graphs_wanted = wanted
+        self.cuda_graphs = CudaGraphs(always=bool(wanted), notify=self.notify, note=self.note)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a model finds its graphs in the store again.
+        return Session, (self.options,)
+
+    def uses_cuda_graphs(self, device: torch.device) -> bool:
+        if device.type in GRAPH_POOLS:
+            return self._graphs_wanted is not False
+        if self._graphs_wanted:
+            tell = self.notify if self.options.cuda_graphs else self.note
+            tell(f"No CUDA graphs, since the model is on {device}.")
+        return False
+
+    def note(self, message: str) -> None:
+        self.notes[message] = None
+
+    def notify(self, message: str) -> None:
+        """Note it, and warn the first time."""
+        if message not in self.notes:
+            self.note(message)
+            warnings.warn(message, HotblocksWarning, stacklevel=2)
+
+    def fall_back(self, name: str, kind: str, reason: str, cause: BaseException | None = None) -> None:
+        """A block is about to run eager. Blocks that do so for one reason share one warning."""
+        if self.options.strict:
+            raise HotblocksError(f"{name} ({kind}) cannot be compiled: {reason}.") from cause
+        is_news = reason not in self._eager
+        self._eager[reason][name] = None
+        if is_news:
+            warnings.warn(f"{name} ({kind}) runs eager: {reason}.", HotblocksWarning, stacklevel=2)
+
+    def eager_records(self) -> list[EagerRecord]:
+        return [EagerRecord(_summary(list(names)), reason, by_design=False) for reason, names in self._eager.items()]
+
+    def graph_records(self) -> list[GraphRecord]:
+        return [
+            GraphRecord(
+                name=_summary(list(obtained.users)),
+                blocks=len(obtained.users),
+                backend=obtained.backend,
+                source="compiled" if obtained.why_compiled else "store",
+                seconds=obtained.seconds,
+                reason=obtained.why_compiled or "",
+                rewrites=list(obtained.graph.rewrites),
+            )
+            for obtained in self.library.obtained
+        ]
+
+
+def _summary(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
