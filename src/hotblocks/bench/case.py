@@ -1,0 +1,33 @@
+"""What is measured. It travels to the workers as JSON, and into the result files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hotblocks.errors import HotblocksError
+
+
+@dataclass(frozen=True)
+class Case:
+    """None stands for the model's own default, or for a setting that it does not have."""
+
+    model: str
+    revision: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    layers: int | None = None
+    model_width: int | None = None
+    batch: int = 1
+    height: int | None = None
+    width: int | None = None
+    frames: int | None = None
+    text_tokens: int | None = None
+    prompt: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for `optimize`, in the hotblocks row
+
+    def refuse(self, *settings: str) -> None:
+        """Fail if any of these was given: the model has no use for them, and ignoring one would mislabel a result."""
+        for name in settings:
+            if getattr(self, name) is not None:
+                raise HotblocksError(f"{self.model} has no use for --{name.replace('_', '-')}. Leave it out.")

@@ -1,0 +1,122 @@
+"""Both ends of the pipe between the benchmark and a worker: one JSON line asks, and one answers."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+class WorkerError(Exception):
+    """Why a peer has no result."""
+
+
+class Worker:
+    """A fresh process whose every cache, and whose log, is in `home`."""
+
+    def __init__(self, peer: str, scratch: Path, environment: dict[str, str]) -> None:
+        self.home = scratch / peer
+        # Inductor keeps precompiled headers in the default temporary folder, wherever its cache is.
+        names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "HOTBLOCKS_CACHE", "TMPDIR")
+        folders = {name: self.home / name.lower() for name in names}
+        self.home.mkdir(mode=0o700, exist_ok=True)
+        for folder in folders.values():
+            folder.mkdir(mode=0o700, exist_ok=True)
+        with (self.home / "log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "hotblocks.bench.worker", peer, str(scratch)],
+                env={**os.environ, **environment, **{name: str(folder) for name, folder in folders.items()}},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C reaches the parent alone, which ends the workers
+            )
+
+    def ask(self, command: str) -> dict[str, Any]:
+        self._send(command)
+        assert self._process.stdout is not None
+        if not (line := self._process.stdout.readline()):
+            status = self._process.wait()
+            if status == -9:
+                raise WorkerError("its process was killed, most likely for want of memory")
+            last_words = (self.home / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+            raise WorkerError(f"its process ended with status {status}. {last_words[:300]}".strip())
+        if "error" in (answer := json.loads(line)):
+            raise WorkerError(answer["error"])
+        return answer
+
+    def finish(self) -> None:
+        """Let it exit by itself, so that whatever it writes to its caches at exit is there for a warm start."""
+        self._send("exit")
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(60)
+        self.kill()
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            _kill_family(psutil.Process(self._process.pid))
+        self._process.wait()
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            with suppress(OSError):
+                pipe.close()
+
+    def _send(self, command: str) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):  # a dead worker shows when its answer is read
+            self._process.stdin.write(f"{json.dumps(command)}\n".encode())
+            self._process.stdin.flush()
+
+
+def listen(scratch: Path) -> Iterator[str]:
+    """The parent's commands. A thread reads them, so that its death ends this process even in mid-compile."""
+    commands: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def read() -> None:
+        for line in sys.stdin:
+            commands.put(command := json.loads(line))
+            if command == "exit":
+                return
+        _kill_family(psutil.Process(), spare_head=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(1)
+
+    threading.Thread(target=read, daemon=True).start()
+    return iter(commands.get, "exit")
+
+
+def wait_until_idle(*, helpers: bool) -> None:
+    """Hold back an answer while OpenMP's threads spin or, with `helpers`, while Inductor's compile pool is busy."""
+    children = psutil.Process().children(recursive=True) if helpers else []
+    # Other processes' times are counted in hundredths of a second, so they need a longer look.
+    window, patience = (0.3, 30.0) if children else (0.02, 1.0)
+
+    def busy_seconds() -> float:
+        seconds = time.process_time()
+        for child in children:
+            with suppress(psutil.Error):
+                seconds += sum(child.cpu_times()[:2])
+        return seconds
+
+    for _ in range(round(patience / window)):
+        before = busy_seconds()
+        time.sleep(window)
+        if busy_seconds() - before < 0.1 * window:
+            return
+
+
+def _kill_family(head: psutil.Process, *, spare_head: bool = False) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in [head] * (not spare_head) + head.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -1,0 +1,56 @@
+"""Results as CSV or JSON."""
+
+from __future__ import annotations
+
+import csv
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from hotblocks.errors import HotblocksError
+from hotblocks.files import atomic_path, check_writable
+
+if TYPE_CHECKING:
+    from hotblocks.bench.results import Results
+
+FORMAT_VERSION = 1
+
+
+def check_destination(path: Path, *, overwrite: bool) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise HotblocksError(f"Cannot tell a format from the name {path}. End --output in .csv or .json.")
+    check_writable(path, overwrite=overwrite)
+
+
+def write_results(results: Results, path: Path, *, overwrite: bool) -> None:
+    with (
+        atomic_path(path, overwrite=overwrite) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        _WRITERS[path.suffix.lower()](results, file)
+
+
+def _write_json(results: Results, file: TextIO) -> None:
+    document = {"format_version": FORMAT_VERSION, **vars(results), "rows": [vars(row) for row in results.rows]}
+    print(json.dumps(document, indent=2, allow_nan=False), file=file)
+
+
+def _write_csv(results: Results, file: TextIO) -> None:
+    # Each line stands alone, so that files from several runs can be joined.
+    lines = [
+        {"format_version": FORMAT_VERSION, **vars(row), **results.settings, **results.machine} for row in results.rows
+    ]
+    writer = csv.writer(file)
+    writer.writerow(lines[0])
+    writer.writerows(map(_cell, line.values()) for line in lines)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value)
+    # A spreadsheet would run such a text as a formula.
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+_WRITERS = {".csv": _write_csv, ".json": _write_json}

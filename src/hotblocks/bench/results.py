@@ -1,0 +1,100 @@
+"""From the workers' answers to one row of figures a peer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from statistics import median, quantiles
+from typing import Any
+
+from hotblocks.bench.peers import BASELINE, OURS
+
+
+@dataclass
+class Samples:
+    status: str = "ok"  # or "skipped", or "failed"
+    note: str = ""
+    cold: dict[str, Any] = field(default_factory=dict)
+    warm: dict[str, Any] = field(default_factory=dict)
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    error: float | None = None
+    matches_eager: bool | None = None
+
+
+@dataclass
+class Row:
+    peer: str
+    status: str
+    note: str = ""
+    cold_start_seconds: float | None = None
+    warm_start_seconds: float | None = None
+    step_seconds: float | None = None
+    step_iqr_seconds: float | None = None
+    speedup_over_eager: float | None = None
+    fastest_peer: str | None = None
+    speedup_over_fastest_peer: float | None = None
+    peak_memory_bytes: int | None = None
+    memory_method: str | None = None
+    relative_rmse: float | None = None
+    matches_eager: bool | None = None
+    cold_compiles: int | None = None
+    cold_cache_hits: int | None = None
+    warm_compiles: int | None = None
+    warm_cache_hits: int | None = None
+    round_seconds: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Results:
+    settings: dict[str, Any]
+    machine: dict[str, Any]
+    rows: list[Row]
+
+    @property
+    def sound(self) -> bool:
+        return not any(row.status == "failed" or row.matches_eager is False for row in self.rows)
+
+
+def summarise(samples: dict[str, Samples]) -> list[Row]:
+    rows = [_row(name, taken) for name, taken in samples.items()]
+    timed = {row.peer: row for row in rows if row.round_seconds}
+    if BASELINE in timed:
+        for row in timed.values():
+            row.speedup_over_eager = _speedup(row, timed[BASELINE])
+    if (ours := timed.pop(OURS, None)) and timed:
+        fastest = min(timed.values(), key=lambda row: median(row.round_seconds))
+        ours.fastest_peer, ours.speedup_over_fastest_peer = fastest.peer, _speedup(ours, fastest)
+    return rows
+
+
+def _speedup(row: Row, other: Row) -> float:
+    # A machine's speed drifts, so only times from the same round are divided.
+    return median(theirs / own for own, theirs in zip(row.round_seconds, other.round_seconds, strict=True))
+
+
+def _row(peer: str, samples: Samples) -> Row:
+    if samples.status != "ok":
+        return Row(peer, samples.status, samples.note)
+    seconds = [step["seconds"] for step in samples.steps]
+    step = median(seconds)
+    quartiles = quantiles(seconds, method="inclusive") if len(seconds) > 1 else None
+    return Row(
+        peer,
+        samples.status,
+        samples.note,
+        # Noise can make a first call quicker than the median step.
+        cold_start_seconds=max(0.0, samples.cold["seconds"] - step),
+        warm_start_seconds=max(0.0, samples.warm["seconds"] - step),
+        step_seconds=step,
+        step_iqr_seconds=quartiles[2] - quartiles[0] if quartiles else None,
+        peak_memory_bytes=samples.steps[-1]["peak_bytes"],
+        memory_method=samples.steps[-1]["memory_method"],
+        # JSON has no NaN. The verdict tells of such an output.
+        relative_rmse=samples.error if samples.error is not None and math.isfinite(samples.error) else None,
+        matches_eager=samples.matches_eager,
+        cold_compiles=samples.cold.get("compiles"),
+        cold_cache_hits=samples.cold.get("cache_hits"),
+        warm_compiles=samples.warm.get("compiles"),
+        warm_cache_hits=samples.warm.get("cache_hits"),
+        round_seconds=seconds,
+    )

@@ -1,0 +1,30 @@
+"""One call of a denoiser: its arguments, and its output in a form that can be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+
+
+@dataclass(frozen=True)
+class Step:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, model: Callable[..., Any]) -> Any:
+        with torch.no_grad():
+            return model(*self.args, **self.kwargs)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Step:
+        return Step(*recursively_apply(change, (self.args, self.kwargs)))
+
+
+def flatten(output: Any) -> torch.Tensor:
+    """Every tensor of a model's output, copied into one vector on the CPU."""
+    tensors: list[torch.Tensor] = []
+    recursively_apply(tensors.append, output.to_tuple() if hasattr(output, "to_tuple") else output)
+    return torch.cat([tensor.cpu().flatten() for tensor in tensors])

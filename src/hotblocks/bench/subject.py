@@ -1,0 +1,83 @@
+"""The model and step under test, worked out once by the parent and rebuilt alike in every worker."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import diffusers
+import torch
+
+from hotblocks.bench.capacity import free_bytes, require_room
+from hotblocks.bench.case import Case
+from hotblocks.bench.peers import PEERS
+from hotblocks.bench.recording import record_step
+from hotblocks.bench.step import Step
+from hotblocks.bench.workloads import WORKLOADS
+from hotblocks.errors import HotblocksError
+
+
+@dataclass(frozen=True)
+class Subject:
+    case: Case
+    model_class: Any  # unpickling it imports the model's code, which is then outside every timing
+    build: Callable[[], torch.nn.Module]
+    step: Step
+    parameters: int
+    weights: str  # where they come from, for people
+    skipped: dict[str, str]  # peers that cannot run this model, each with the reason
+
+
+def prepare(case: Case, peers: list[str]) -> Subject:
+    """Check the case, and that the peers fit. Its device and dtype must be settled already."""
+    return (_from_workload if case.model in WORKLOADS else _from_checkpoint)(case, peers)
+
+
+def _from_workload(case: Case, peers: list[str]) -> Subject:
+    workload = WORKLOADS[case.model]
+    case = workload.complete(case)
+    skeleton = workload.skeleton(case)
+    skipped = _admit(skeleton, case, peers)
+    model_class, build = getattr(diffusers, workload.model_class), partial(workload.build, case)
+    return Subject(case, model_class, build, workload.step(case), _count(skeleton), "seeded random", skipped)
+
+
+def _from_checkpoint(case: Case, peers: list[str]) -> Subject:
+    from hotblocks.loading import load_pipeline, open_checkpoint  # slow to import, and workers have no use for it
+
+    if case.model.isidentifier() and not os.path.exists(case.model):
+        raise HotblocksError(
+            f"There is no workload or folder {case.model!r}. Use {', '.join(WORKLOADS)}, or a hub id (owner/name)."
+        )
+    case.refuse("layers", "model_width", "text_tokens")
+    checkpoint = open_checkpoint(case.model, case.revision)
+    name = next((name for name in ("transformer", "unet") if name in checkpoint.models), None)
+    if name is None:
+        raise HotblocksError(f"{case.model} has no transformer or unet to measure. Use a pipeline that has one.")
+    pipe = load_pipeline(checkpoint, getattr(torch, case.dtype))
+    denoiser, stored = getattr(pipe, name), checkpoint.models[name]
+    skipped = _admit(denoiser, case, peers)
+    step = record_step(pipe.to(case.device), denoiser, case)
+    case = replace(case, revision=checkpoint.commit)
+    build = partial(_load_denoiser, stored.model_class, str(stored.folder), stored.variant, case)
+    return Subject(case, stored.model_class, build, step, _count(denoiser), "checkpoint", skipped)
+
+
+def _load_denoiser(model_class: Any, folder: str, variant: str | None, case: Case) -> torch.nn.Module:
+    model = model_class.from_pretrained(
+        folder, variant=variant, torch_dtype=getattr(torch, case.dtype), use_safetensors=True, local_files_only=True
+    )
+    return model.to(case.device)
+
+
+def _admit(model: torch.nn.Module, case: Case, peers: list[str]) -> dict[str, str]:
+    skipped = {name: reason for name in peers if (reason := PEERS[name].why_not(model))}
+    require_room(model, case, [name for name in peers if name not in skipped], free_bytes(case.device))
+    return skipped
+
+
+def _count(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

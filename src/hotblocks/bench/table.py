@@ -1,0 +1,63 @@
+"""Results as text for people. The table is Markdown, so it can be pasted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from hotblocks.bench.results import Results, Row
+
+# A heading, the field, and how it is written.
+_COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("cold s", "cold_start_seconds", "{:.2f}".format),
+    ("warm s", "warm_start_seconds", "{:.2f}".format),
+    ("step ms", "step_seconds", lambda seconds: f"{seconds * 1000:.2f}"),
+    ("IQR ms", "step_iqr_seconds", lambda seconds: f"{seconds * 1000:.2f}"),
+    ("vs eager", "speedup_over_eager", "{:.2f}x".format),
+    ("peak MiB", "peak_memory_bytes", lambda count: f"{count / 2**20:.0f}"),
+    ("error", "relative_rmse", "{:.1e}".format),
+    ("matches eager", "matches_eager", lambda matches: "yes" if matches else "NO"),
+)
+
+
+def render(results: Results) -> str:
+    return "\n".join([*_heading(results), "", *_grid(results.rows), "", *_notes(results)])
+
+
+def _heading(results: Results) -> list[str]:
+    settings, machine = results.settings, results.machine
+    names = ("layers", "model_width", "batch", "height", "width", "frames", "text_tokens", "rounds")
+    given = {**{name: settings[name] for name in names}, **settings["options"]}
+    return [
+        f"{settings['model']}: {settings['weights']} weights, {settings['parameters'] / 1e6:,.1f} million parameters, "
+        f"{settings['dtype']} on {settings['device']}",
+        ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in given.items() if value is not None),
+        "{processor}, {threads} threads, torch {torch}, diffusers {diffusers}, hotblocks {hotblocks}".format(**machine),
+    ]
+
+
+def _grid(rows: list[Row]) -> list[str]:
+    lines = [["peer", *(heading for heading, _, _ in _COLUMNS)]]
+    for row in rows:
+        cells = ["-" if (value := getattr(row, name)) is None else write(value) for _, name, write in _COLUMNS]
+        lines.append([row.peer, cells[0] if row.status == "ok" else row.status, *cells[1:]])
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return [f"| {' | '.join([peer.ljust(first), *map(str.rjust, cells, widths)])} |" for peer, *cells in lines]
+
+
+def _notes(results: Results) -> list[str]:
+    notes = [f"{row.peer}: {row.note}" for row in results.rows if row.note]
+    for row in results.rows:
+        if row.fastest_peer:
+            notes.append(
+                f"{row.peer} runs at {row.speedup_over_fastest_peer:.2f}x the speed of the fastest peer, "
+                f"{row.fastest_peer}."
+            )
+        if row.cold_compiles is not None:
+            notes.append(
+                f"{row.peer} graphs: {row.cold_compiles} compiled and {row.cold_cache_hits} loaded cold, "
+                f"{row.warm_compiles} compiled and {row.warm_cache_hits} loaded warm."
+            )
+    notes.append("Starts are the first call less a step. Error is relative RMSE against eager in float32.")
+    return notes + [f"Memory is {method}." for method in {row.memory_method for row in results.rows} if method]

@@ -1,0 +1,168 @@
+"""The built-in workloads: real diffusers classes at their real size, with random weights and inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import diffusers
+import torch
+from accelerate import init_empty_weights
+
+from hotblocks.bench.case import Case
+from hotblocks.bench.step import Step
+from hotblocks.bench.weights import fill_randomly
+from hotblocks.errors import HotblocksError
+
+HEAD_WIDTH = 128  # of all three transformers
+DEFAULT_SIDE = 512
+Noise = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A case's settings with the workload's defaults filled in."""
+
+    layers: int
+    model_width: int
+    batch: int
+    height: int
+    width: int
+    frames: int
+    text_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    model_class: str
+    config: Callable[[int, int], dict[str, Any]]  # of layers and width
+    inputs: Callable[[Size, Noise], dict[str, Any]]
+    layers: int
+    model_width: int
+    text_tokens: int
+    width_multiple: int = HEAD_WIDTH
+    pixel_multiple: int = 16
+    frames: int | None = None
+
+    def complete(self, case: Case) -> Case:
+        """The case, checked, with this workload's defaults filled in."""
+        case.refuse("revision", "prompt", *(() if self.frames else ("frames",)))
+        model_width = case.model_width or self.model_width
+        if model_width % self.width_multiple or model_width > self.model_width:
+            raise HotblocksError(
+                f"{case.model} cannot be {model_width} wide. "
+                f"Give --model-width a multiple of {self.width_multiple}, up to {self.model_width}."
+            )
+        height, width = case.height or DEFAULT_SIDE, case.width or DEFAULT_SIDE
+        if height % self.pixel_multiple or width % self.pixel_multiple:
+            raise HotblocksError(
+                f"{case.model} cannot take {width}x{height}. Give --height and --width multiples of "
+                f"{self.pixel_multiple}."
+            )
+        if case.frames and case.frames % 4 != 1:
+            raise HotblocksError(f"{case.model} cannot take {case.frames} frames. Give --frames 1, 5, 9 and so on.")
+        return replace(
+            case,
+            layers=min(case.layers or self.layers, self.layers),
+            model_width=model_width,
+            height=height,
+            width=width,
+            frames=case.frames or self.frames,
+            text_tokens=case.text_tokens or self.text_tokens,
+        )
+
+    def skeleton(self, case: Case) -> torch.nn.Module:
+        """The model with its parameters on the meta device. Rotary tables, which are computed, are real."""
+        size = self._size(case)
+        model_class = getattr(diffusers, self.model_class)
+        with init_empty_weights(include_buffers=False):
+            return model_class(**self.config(size.layers, size.model_width)).eval()
+
+    def build(self, case: Case) -> torch.nn.Module:
+        model, device = self.skeleton(case), torch.device(case.device)
+        fill_randomly(model, device, getattr(torch, case.dtype))
+        return model.to(device)
+
+    def step(self, case: Case) -> Step:
+        generator, dtype = torch.Generator().manual_seed(0), getattr(torch, case.dtype)
+        inputs = self.inputs(self._size(case), lambda *shape: torch.randn(shape, generator=generator).to(dtype))
+        return Step((), {**inputs, "return_dict": False}).map(lambda tensor: tensor.to(case.device))
+
+    def _size(self, case: Case) -> Size:
+        settings = vars(self.complete(case))
+        return Size(**{name: settings[name] or 1 for name in Size.__annotations__})
+
+
+def _sd_config(layers: int, width: int) -> dict[str, Any]:
+    channels = (width, 2 * width, 4 * width, 4 * width)
+    return {"sample_size": 64, "cross_attention_dim": 768, "layers_per_block": layers, "block_out_channels": channels}
+
+
+def _sd_inputs(size: Size, noise: Noise) -> dict[str, Any]:
+    return {
+        "sample": noise(size.batch, 4, size.height // 8, size.width // 8),
+        "timestep": torch.tensor(500),
+        "encoder_hidden_states": noise(size.batch, size.text_tokens, 768),
+    }
+
+
+def _transformer_config(layers: int, width: int) -> dict[str, Any]:
+    return {"num_layers": layers, "num_attention_heads": width // HEAD_WIDTH}
+
+
+def _flux_config(layers: int, width: int) -> dict[str, Any]:
+    return {**_transformer_config(layers, width), "num_single_layers": 2 * layers, "guidance_embeds": True}
+
+
+# The flow models scale timestep and guidance by 1,000 in the weights' dtype. These values stay exact in bfloat16, so
+# that the reference denoises the same step.
+FLOW_TIMESTEP, GUIDANCE = 0.5, 4.0
+
+
+def _flux_inputs(size: Size, noise: Noise) -> dict[str, Any]:
+    rows, columns = size.height // 16, size.width // 16
+    latents = noise(size.batch, rows * columns, 64)
+    return {
+        "hidden_states": latents,
+        "encoder_hidden_states": noise(size.batch, size.text_tokens, 4096),
+        "pooled_projections": noise(size.batch, 768),
+        "timestep": latents.new_full((size.batch,), FLOW_TIMESTEP),
+        "guidance": torch.full((size.batch,), GUIDANCE),
+        "img_ids": torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns)).to(latents),
+        "txt_ids": latents.new_zeros(size.text_tokens, 3),
+    }
+
+
+def _qwen_inputs(size: Size, noise: Noise) -> dict[str, Any]:
+    rows, columns = size.height // 16, size.width // 16
+    latents = noise(size.batch, rows * columns, 64)
+    return {
+        "hidden_states": latents,
+        "encoder_hidden_states": noise(size.batch, size.text_tokens, 3584),
+        "timestep": latents.new_full((size.batch,), FLOW_TIMESTEP),
+        "img_shapes": [[(1, rows, columns)]] * size.batch,
+    }
+
+
+def _wan_config(layers: int, width: int) -> dict[str, Any]:
+    return {**_transformer_config(layers, width), "ffn_dim": round(2.7 * width / HEAD_WIDTH) * HEAD_WIDTH}
+
+
+def _wan_inputs(size: Size, noise: Noise) -> dict[str, Any]:
+    return {
+        "hidden_states": noise(size.batch, 16, size.frames // 4 + 1, size.height // 8, size.width // 8),
+        "timestep": torch.full((size.batch,), 500),
+        "encoder_hidden_states": noise(size.batch, size.text_tokens, 4096),
+    }
+
+
+WORKLOADS = {
+    # class, config, inputs, layers, width, text tokens
+    "sd_unet": Workload(
+        "UNet2DConditionModel", _sd_config, _sd_inputs, 2, 320, 77, width_multiple=32, pixel_multiple=8
+    ),
+    "flux": Workload("FluxTransformer2DModel", _flux_config, _flux_inputs, 19, 3072, 512),
+    "qwen_image": Workload("QwenImageTransformer2DModel", _transformer_config, _qwen_inputs, 60, 3072, 64),
+    "wan": Workload("WanTransformer3DModel", _wan_config, _wan_inputs, 40, 5120, 512, frames=5),
+}

@@ -1,0 +1,83 @@
+"""`hotblocks bench`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hotblocks.bench.case import Case
+from hotblocks.bench.result_files import check_destination, write_results
+from hotblocks.cli.option_flags import with_option_flags
+from hotblocks.options import Options
+
+A_PEER_FAILED = 1
+_MODEL_HELP = "A hub id, a pipeline's folder, or a workload with random weights: sd_unet, flux, qwen_image, wan."
+_PEERS_HELP = (
+    "A comma list of compile, compile-frozen, compile-reduce-overhead, compile-max-autotune, repeated-blocks and "
+    "hotblocks. Eager always runs. Default: those that suit the device."
+)
+
+
+def _count(most: int, description: str) -> Any:
+    return typer.Option(min=1, max=most, help=description)
+
+
+@with_option_flags
+def bench(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
+    peers: Annotated[str | None, typer.Option(help=_PEERS_HELP)] = None,
+    rounds: Annotated[int, _count(10_000, "How many times each peer's step is timed.")] = 10,
+    batch: Annotated[int, _count(4096, "Images a step.")] = 1,
+    height: Annotated[int | None, _count(16_384, "The image's, in pixels. A workload's default: 512.")] = None,
+    width: Annotated[int | None, _count(16_384, "The image's, in pixels. A workload's default: 512.")] = None,
+    frames: Annotated[int | None, _count(1000, "A video's length. wan's default: 5.")] = None,
+    layers: Annotated[int | None, _count(1000, "Shorten a workload to this many layers.")] = None,
+    model_width: Annotated[int | None, _count(16_384, "Narrow a workload to this hidden size.")] = None,
+    text_tokens: Annotated[int | None, _count(2048, "The length of a workload's prompt.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="For a checkpoint's pipeline.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write a .csv or .json file.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+    **options: Any,
+) -> None:
+    """Compare one denoising step under eager, torch.compile and hotblocks.
+
+    --device and --dtype (default: fp32 on a CPU, bf16 on a GPU) hold for every row. The options after them are for
+    the hotblocks row alone, which is strict by default.
+    """
+    began = time.monotonic()
+    options = {name: value for name, value in options.items() if value is not None}
+    Options.from_keywords(options)
+    if output is not None:
+        check_destination(output, overwrite=overwrite)
+    case = Case(
+        model,
+        revision=revision,
+        device=options.pop("device", "auto"),
+        dtype=options.pop("dtype", "auto"),
+        layers=layers,
+        model_width=model_width,
+        batch=batch,
+        height=height,
+        width=width,
+        frames=frames,
+        text_tokens=text_tokens,
+        prompt=prompt,
+        options=options,
+    )
+
+    from hotblocks.bench.measure import measure
+    from hotblocks.bench.table import render
+    from hotblocks.cli.progress import Display
+
+    display = Display()
+    with display.catching_warnings(), display.catching_logs():
+        results = measure(case, peers, rounds, lambda news: display.say(f"[{time.monotonic() - began:4.0f} s] {news}"))
+    print(render(results))
+    if output is not None:
+        write_results(results, output, overwrite=overwrite)
+    if not results.sound:
+        raise typer.Exit(A_PEER_FAILED)
