@@ -1,0 +1,120 @@
+"""Getting a pipeline from the Hugging Face Hub, or from its cache."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import unquote
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from hotblocks.errors import HotblocksError, first_line
+from hotblocks.loading.index import INDEX_NAME, Index, read_index
+from hotblocks.loading.weights import choose_weights
+
+logger = logging.getLogger("hotblocks")
+
+_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/?#]+/[^/?#]+)(?:/(?:tree|blob|resolve|commit)/([^/?#]+))?"
+)
+_LISTING_TIMEOUT_SECONDS = 30
+
+
+def parse_hub_name(text: str) -> tuple[str, str | None]:
+    """The model id, and the revision if `text` is a pasted address that has one."""
+    if address := _URL.match(text):
+        return address[1], address[2] and unquote(address[2])
+    return text.rstrip("/"), None
+
+
+def fetch(repo: str, revision: str | None) -> Path:
+    """The model's folder in the hub's cache, with what is needed downloaded."""
+    try:
+        hub.utils.validate_repo_id(repo)
+    except errors.HFValidationError:
+        raise HotblocksError(f"{repo!r} is neither a folder nor a hub id. Give a folder, or owner/name.") from None
+    try:
+        return _download(repo, revision)
+    except HotblocksError:
+        raise
+    except Exception as error:  # Network errors are the HTTP client's own, and the hub library changes its client.
+        refusal = _explain(error, repo, revision)
+        cached = hub.try_to_load_from_cache(repo, INDEX_NAME, revision=revision)
+        if not isinstance(cached, str):
+            raise refusal from None
+        folder = Path(cached).parent
+        if not _holds_weights(folder, repo):
+            raise HotblocksError(f"The download of {repo} is incomplete. {refusal}") from None
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning("Using the cached copy of %s, since the hub did not serve it (%s).", repo, first_line(error))
+        return folder
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    listing = hub.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
+    names = [sibling.rfilename for sibling in listing.siblings or ()]
+    if INDEX_NAME not in names:
+        raise HotblocksError(f"{repo} is not a diffusers pipeline: it has no {INDEX_NAME}. Use its diffusers version.")
+    # Asking by the revision's name records its commit, which is how the cache is found with no network.
+    folder = Path(hub.hf_hub_download(repo, INDEX_NAME, revision=revision)).parent
+    for name in _needed_files(names, read_index(folder, repo), repo):
+        if not (folder / name).is_file():
+            hub.hf_hub_download(repo, name, revision=folder.name)
+    return folder
+
+
+def _needed_files(names: Iterable[str], index: Index, repo: str) -> list[str]:
+    """Repositories also hold pickles, other precisions, ONNX exports and single-file copies: often most of the size."""
+    by_folder = defaultdict(list)
+    for name in names:
+        folder, _, rest = name.partition("/") if "/" in name else ("", "", name)
+        by_folder[folder].append(rest)
+    small, large = [], []
+    for component in index.components:
+        # In the oldest layout, every component's files are at the top.
+        prefix, files = (f"{component}/", by_folder[component]) if component in by_folder else ("", by_folder[""])
+        if component in index.models or not prefix:
+            small += [prefix + name for name in files if re.search(r"(config|^vocab|^tokenizer)\.json$", name)]
+        else:
+            small += [prefix + name for name in files if not name.endswith((".py", ".md"))]
+        if component in index.models:
+            large += [prefix + name for name in choose_weights(files, component, repo).files]
+    # Weights come last, so a cached copy that has them has everything.
+    return small + large
+
+
+def _holds_weights(folder: Path, repo: str) -> bool:
+    places = [folder / name if (folder / name).is_dir() else folder for name in read_index(folder, repo).models]
+    return all(any(file.is_file() for file in place.glob("*.safetensors")) for place in places)
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> HotblocksError:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    match error:
+        case errors.GatedRepoError():
+            page = f"{hub.constants.ENDPOINT}/{repo}"
+            message = f"{repo} is gated. Accept its terms at {page}, then run `hf auth login` or set HF_TOKEN."
+        case errors.RepositoryNotFoundError():
+            message = f"There is no folder or hub model {repo}. Check the name; if it is private, run `hf auth login`."
+        case errors.RevisionNotFoundError():
+            message = f"{repo} has no revision {revision!r}. Use one of its branches, tags or commits."
+        case errors.OfflineModeIsEnabled():
+            message = f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it to download the model."
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            fix = "Check the name, and `hf auth whoami`." if status in (401, 403, 404) else "Try again later."
+            message = f"The hub answered HTTP {status} for {repo}. {fix}"
+        case OSError(errno=errno.ENOSPC | errno.EACCES | errno.EROFS | errno.ENOTDIR):
+            cache = hub.constants.HF_HUB_CACHE
+            message = f"Cannot save {repo} in {cache}: {error.strerror}. Make room there, or set HF_HOME."
+        case _:
+            message = (
+                f"Cannot download {repo} ({first_line(error)}). Check the network and run again, or give a folder."
+            )
+    return HotblocksError(message)

@@ -1,0 +1,76 @@
+"""Which files hold a component's weights, and whether they are whole."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from hotblocks.errors import HotblocksError
+from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
+
+_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Weights:
+    variant: str | None
+    files: tuple[str, ...]  # one file, or shards and their index
+
+
+def choose_weights(names: Collection[str], component: str, model: str) -> Weights:
+    """Among the file names of a component's folder, one set of weights: the plain one if it is there."""
+    for variant in (None, "bf16", "fp16"):
+        tag = rf"\.{variant}" if variant else ""
+        shard = r"-\d+-of-\d+"
+        ending = rf"({tag}|{tag}{shard}|{shard}{tag})\.safetensors|\.safetensors\.index{tag}\.json"
+        if files := sorted(name for name in names if re.fullmatch(rf"(diffusion_pytorch_)?model({ending})", name)):
+            return Weights(variant, tuple(files))
+    if any(name.endswith(_PICKLES) for name in names):
+        raise HotblocksError(
+            f"{model} has only pickled weights for its {component}, and unpickling can run code. {LOAD_IT_YOURSELF}"
+        )
+    raise HotblocksError(
+        f"{model} is incomplete: its {component} has no safetensors weights. Copy or download it again."
+    )
+
+
+def check_weights(folder: Path, weights: Weights) -> None:
+    """Read every header. safetensors checks it against the length of the file."""
+    names = list(weights.files)
+    if index := next((name for name in names if name.endswith(".json")), None):
+        weight_map = read_json(folder / index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise HotblocksError(f"{folder / index} has no weight_map. Copy or download it again.")
+        names = sorted(set(map(str, weight_map.values())))
+    elif all("-of-" in name for name in names):
+        raise HotblocksError(f"{folder} is incomplete: its shards have no index file. Copy or download it again.")
+    for path in (folder / name for name in names):
+        # diffusers unpickles a shard of any other name.
+        if path.suffix != ".safetensors":
+            raise HotblocksError(f"{path} is not a safetensors file, and unpickling can run code. {LOAD_IT_YOURSELF}")
+        if not path.is_file():
+            raise HotblocksError(f"The model is incomplete: {path} is missing. Copy or download it again.")
+        try:
+            with safe_open(path, framework="pt"):
+                pass
+        except (SafetensorError, OSError) as error:
+            raise _damaged(path, error) from None
+
+
+def _damaged(path: Path, error: Exception) -> HotblocksError:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as unreadable:
+        return HotblocksError(f"Cannot read {path}: {unreadable.strerror}. Check its permissions.")
+    if start.startswith(b"version ") and b"git-lfs" in start:
+        return HotblocksError(
+            f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in the model's folder."
+        )
+    # The hub's cache links to a blob, and would link to the same damaged one again.
+    fix = f"Delete {path.resolve()} and download it again." if path.is_symlink() else "Copy or download it again."
+    return HotblocksError(f"{path} is truncated or damaged ({error}). {fix}")
