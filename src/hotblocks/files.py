@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hotblocks.errors import HotblocksError
+from hotblocks.errors import HotblocksError, first_line
 
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]:
     """Yield a scratch path with the same suffix, which becomes `path` if the block ends well and is removed if not."""
     target = Path(path)
-    scratch = _scratch_beside(target)
+    check_writable(target, overwrite=overwrite)
+    scratch = target.with_name(_scratch_name(target))
     try:
+        target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         if overwrite:
             scratch.replace(target)
@@ -31,24 +33,23 @@ def atomic_path(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Pa
 
 
 def check_writable(path: str | os.PathLike[str], *, overwrite: bool) -> None:
-    """Fail now, before the slow work, if `atomic_path` would fail later. Makes the folders that are missing."""
+    """Fail now, before the slow work, if `atomic_path` would fail later. Leaves nothing behind."""
     target = Path(path)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir():
             raise HotblocksError(f"{target} is a folder. Choose another --output.")
         if os.path.lexists(target) and not overwrite:
             raise _exists(target)
         # Permission bits miss read-only mounts, ACLs and root, so try it.
-        scratch = _scratch_beside(target)
+        scratch = next(filter(os.path.lexists, target.absolute().parents)) / _scratch_name(target)
         scratch.touch()
         scratch.unlink()
     except OSError as error:
         raise _unwritable(target, error) from None
 
 
-def _scratch_beside(target: Path) -> Path:
-    return target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
+def _scratch_name(target: Path) -> str:
+    return f".partial-{secrets.token_hex(6)}{target.suffix}"
 
 
 def _move_to_new(scratch: Path, target: Path) -> None:
@@ -66,5 +67,4 @@ def _exists(target: Path) -> HotblocksError:
 
 
 def _unwritable(target: Path, error: OSError) -> HotblocksError:
-    cause = "a file is in the way of its folder" if isinstance(error, FileExistsError) else error.strerror or error
-    return HotblocksError(f"Cannot write {target}: {cause}. Choose another --output.")
+    return HotblocksError(f"Cannot write {target}: {error.strerror or first_line(error)}. Choose another --output.")

@@ -1,0 +1,5 @@
+"""`python -m hotblocks`."""
+
+from hotblocks.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,63 @@
+"""The `hotblocks` command. Commands import torch only once they run, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from hotblocks.cli.bench import bench
+from hotblocks.cli.generate import generate
+from hotblocks.errors import HotblocksError
+from hotblocks.memory import is_out_of_memory
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate)
+app.command()(bench)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hotblocks {version('hotblocks')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Run any diffusers pipeline compiled."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return app(words or ["--help"], prog_name="hotblocks", standalone_mode=False) or 0
+    except HotblocksError as error:
+        return _fail(str(error))
+    except typer.TyperException as error:
+        usage = getattr(getattr(error, "ctx", None), "command_path", "hotblocks")
+        return _fail(f"{error.format_message().rstrip('.')}. See `{usage} --help`.")
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail("Out of memory. Use a smaller --batch or size, or --dtype bf16.")
+
+
+def _fail(message: str) -> int:
+    print("error:", *message.splitlines(), file=sys.stderr)
+    return BAD_INPUT

@@ -1,0 +1,103 @@
+"""Naming and writing the PNGs and videos, each with the settings that made it."""
+
+from __future__ import annotations
+
+import json
+import mimetypes
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import imageio.v2 as imageio
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from hotblocks.errors import HotblocksError
+from hotblocks.files import atomic_path, check_writable
+
+SETTINGS_KEY = "hotblocks"
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where --output points: a folder to number files in, or the files themselves."""
+
+    path: Path
+    files: tuple[Path, ...]  # empty for a folder
+    overwrite: bool
+
+    @classmethod
+    def checked(cls, output: str, batch: int, *, overwrite: bool) -> Destination:
+        if not output.strip():
+            raise HotblocksError("--output is empty. Give a folder or a file name.")
+        path = Path(os.path.expanduser(output))
+        kind = mimetypes.guess_type(path.name)[0] or ""
+        is_media = kind.startswith(("image/", "video/")) or path.suffix.lower() in (".webp", ".avif", ".mkv")
+        if output.endswith(("/", os.sep)) or os.path.isdir(path) or not is_media:
+            check_writable(path / "probe", overwrite=True)
+            return cls(path, (), overwrite)
+        if path.suffix.lower() not in (".png", ".mp4"):
+            raise HotblocksError(f"Cannot write {path.suffix} files. Give --output a folder, or a .png or .mp4 name.")
+        files = (path,) if batch == 1 else tuple(path.with_stem(f"{path.stem}-{index}") for index in range(batch))
+        for file in files:
+            check_writable(file, overwrite=overwrite)
+        return cls(path, files, overwrite)
+
+    def check_kind(self, *, video: bool) -> None:
+        kind, suffix = _kind(video)
+        if self.files and self.path.suffix.lower() != suffix:
+            raise HotblocksError(f"This pipeline makes {kind}s. Give --output a folder or a {suffix} name.")
+
+    def write(self, results: np.ndarray, settings: dict[str, Any]) -> list[Path]:
+        """`results` is uint8: images (batch, height, width, channels), or videos with frames after the batch."""
+        video = results.ndim == 5
+        if self.files and len(results) != len(self.files):
+            raise HotblocksError(f"The pipeline made {len(results)} results. Give --output a folder.")
+        names = iter(self.files) if self.files else self._numbered(*_kind(video))
+        written = []
+        for index, pixels in enumerate(results):
+            text = json.dumps({**settings, "index": index})
+            for path in names:
+                try:
+                    with atomic_path(path, overwrite=self.overwrite) as scratch:
+                        _write_mp4(scratch, pixels, text, settings["fps"]) if video else _write_png(
+                            scratch, pixels, text
+                        )
+                except HotblocksError:
+                    if self.files or self.overwrite or not os.path.lexists(path):
+                        raise
+                    continue  # another process took this number
+                written.append(path)
+                break
+        return written
+
+    def _numbered(self, kind: str, suffix: str) -> Iterator[Path]:
+        matches = (re.fullmatch(rf"{kind}-([0-9]+)", path.stem) for path in self.path.glob(f"{kind}-*{suffix}"))
+        first = 0 if self.overwrite else max((int(match[1]) + 1 for match in matches if match), default=0)
+        return (self.path / f"{kind}-{number:04}{suffix}" for number in count(first))
+
+
+def _kind(video: bool) -> tuple[str, str]:
+    return ("video", ".mp4") if video else ("image", ".png")
+
+
+def _write_png(path: Path, pixels: np.ndarray, settings: str) -> None:
+    text = PngImagePlugin.PngInfo()
+    text.add_text(SETTINGS_KEY, settings)
+    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(path, "PNG", pnginfo=text)
+
+
+def _write_mp4(path: Path, frames: np.ndarray, settings: str, fps: float) -> None:
+    # H.264 in yuv420p is what players take, and it needs only even sizes; imageio's default rescales to sixteens.
+    options = {"fps": fps, "quality": 8, "macro_block_size": 2, "output_params": ["-metadata", f"comment={settings}"]}
+    with imageio.get_writer(path.absolute(), format="FFMPEG", **options) as writer:
+        for frame in frames:
+            writer.append_data(frame)
+    # imageio ignores ffmpeg's exit status, so a full disk shows only as a video that does not read back.
+    with imageio.get_reader(path.absolute(), format="FFMPEG") as reader:
+        if reader.count_frames() != len(frames):
+            raise OSError("ffmpeg did not write every frame")

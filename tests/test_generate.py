@@ -1,0 +1,298 @@
+import json
+import logging
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import diffusers
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tiny_pipelines import build, input_image
+
+import hotblocks
+from hotblocks.cli import main
+from hotblocks.cli.progress import Display
+
+PROMPT = "a [/bold] bear :smile: é"
+TEXT = ["--prompt", PROMPT, "--height", 32, "--width", 48]
+TEXT_ARGUMENTS = {"prompt": PROMPT, "height": 32, "width": 48}
+
+
+class Command:
+    """`hotblocks generate`, run in this process in an empty folder."""
+
+    def __init__(self, saved, capfd):
+        self._saved, self._capfd = saved, capfd
+
+    def run(self, model, *flags):
+        folder = self._saved(model) if isinstance(model, str) else model
+        self._capfd.readouterr()
+        # Of a flag given twice the last counts, so tests can override these.
+        defaults = ["--steps", 2, "--device", "cpu", "--dtype", "fp32", "--no-compile"]
+        status = main([str(word) for word in ("generate", folder, *defaults, *flags)])
+        self.out, self.err = self._capfd.readouterr()
+        return status
+
+    def outcome(self, model, *flags):
+        assert self.run(model, "--json", *flags) == 0, self.err
+        return json.loads(self.out)
+
+    def pictures(self, model, *flags):
+        return np.stack([imageio.imread(file) for file in self.outcome(model, *flags)["files"]])
+
+    def error(self, model, *flags):
+        before = set(Path().rglob("*"))
+        assert self.run(model, *flags) == 2
+        assert self.out == ""
+        assert set(Path().rglob("*")) == before
+        [line] = self.err.splitlines()
+        return line
+
+
+@pytest.fixture
+def command(saved, capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(saved, capfd)
+
+
+@pytest.fixture
+def after_load(monkeypatch):
+    """Register a change to the pipeline that the command loads."""
+    load = hotblocks.load
+
+    def register(change):
+        def load_and_change(*arguments, **options):
+            change(pipe := load(*arguments, **options))
+            return pipe
+
+        monkeypatch.setattr(hotblocks, "load", load_and_change)
+
+    return register
+
+
+def plain(pipe, seed, **arguments):
+    result = pipe(**{"num_inference_steps": 2, **arguments}, generator=torch.Generator().manual_seed(seed))
+    return np.stack(result.images)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_allclose(actual.astype(int), expected.astype(int), atol=1)
+
+
+def test_the_main_job_compiled_matches_diffusers(command):
+    flags = ["--scheduler", "ddim", "--steps", 5, "--batch", 3, "--seed", 0, "--compile", "--backend", "eager"]
+    pipe = build("ddpm")
+    unswapped = plain(pipe, 0, batch_size=3, num_inference_steps=5)
+    pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
+    pictures = command.pictures("ddpm", *flags)
+    assert_same(pictures, plain(pipe, 0, batch_size=3, num_inference_steps=5))
+    assert np.abs(pictures.astype(int) - unswapped).max() > 20
+    report = json.loads(command.out)["report"]
+    assert report["compiles"] + report["cache_hits"] > 0
+    assert "Denoising 5/5" in command.err
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "arguments"),
+    [
+        ("sd", ["--negative-prompt", "blur", "--batch", 2], {"negative_prompt": "blur", "num_images_per_prompt": 2}),
+        ("sdxl", ["--guidance-scale", 2], {"guidance_scale": 2}),
+        ("flux", ["--negative-prompt", "x", "--true-cfg-scale", 3], {"negative_prompt": "x", "true_cfg_scale": 3}),
+    ],
+)
+def test_text_to_image_matches_diffusers(command, name, flags, arguments):
+    pictures = command.pictures(name, *TEXT, "--seed", 7, *flags)
+    assert_same(pictures, plain(build(name), 7, **TEXT_ARGUMENTS, **arguments))
+    assert "warning" not in command.err
+
+
+def test_editing_two_images_matches_diffusers(command):
+    images = [input_image(1), input_image(2)]
+    images[0].save("a.png")
+    images[1].convert("RGBA").save("b.png")
+    flags = ["--image", "a.png", "--image", "b.png", "--negative-prompt", " ", "--guidance-scale", 1, "--seed", 1]
+    pictures = command.pictures("qwen_edit", "--prompt", "swap", "--height", 64, "--width", 128, *flags)
+    assert "--guidance-scale has no effect" in command.err
+    expected = plain(build("qwen_edit"), 1, image=images, prompt="swap", negative_prompt=" ", height=64, width=128)
+    assert_same(pictures, expected)
+
+
+def test_a_video_has_its_frames_rate_and_settings(command):
+    outcome = command.outcome("wan", *TEXT, "--frames", 5, "--fps", 8, "--seed", 3, "--output", "clip.mp4")
+    generator = torch.Generator().manual_seed(3)
+    expected = build("wan")(**TEXT_ARGUMENTS, num_frames=5, num_inference_steps=2, generator=generator).frames[0]
+    with imageio.get_reader("clip.mp4") as reader:
+        assert reader.get_meta_data()["fps"] == 8
+        frames = np.stack(list(reader.iter_data()))
+    luma = np.array([0.299, 0.587, 0.114])  # H.264 halves the resolution of colour
+    assert np.abs(frames @ luma - 255 * expected @ luma).mean() < 5
+    assert json.dumps({**outcome["settings"], "index": 0}).encode() in Path("clip.mp4").read_bytes()
+
+
+def test_a_png_holds_what_it_takes_to_make_it_again(command):
+    first = command.pictures("sd", *TEXT, "--batch", 2)
+    with Image.open("outputs/image-0001.png") as png:
+        settings = json.loads(png.info["hotblocks"])
+    assert settings.items() >= {**TEXT_ARGUMENTS, "format_version": 1, "guidance_scale": 7.5, "index": 1}.items()
+    assert np.array_equal(command.pictures("sd", *TEXT, "--batch", 2, "--seed", settings["seed"]), first)
+    assert not np.array_equal(command.pictures("sd", *TEXT, "--batch", 2), first)
+
+
+def test_it_says_what_it_chose_and_wrote(command):
+    assert command.run("ddpm", "--dtype", "auto", "--output", "out/") == 0
+    assert "Chose float32" in command.err
+    assert command.out.splitlines()[0] == str(Path("out/image-0000.png"))
+    assert "compiled in" in command.out
+
+
+def test_one_side_alone_is_honoured(command):
+    assert command.pictures("sd", "--prompt", "x", "--height", 48).shape == (1, 48, 32, 3)
+
+
+def test_bfloat16_works_where_the_pipeline_calls_numpy(command):
+    pipe = build("ddpm").to(torch.bfloat16)
+    result = pipe(num_inference_steps=2, generator=torch.Generator().manual_seed(0), output_type="pt")
+    expected = result.images.float().permute(0, 2, 3, 1).numpy() * 255
+    assert np.abs(command.pictures("ddpm", "--dtype", "bf16", "--seed", 0) - expected).mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("name", "scheduler", "class_name"),
+    [
+        ("ddpm", "DPM++", "DPMSolverMultistepScheduler"),
+        ("sd", "euler_a", "EulerAncestralDiscreteScheduler"),
+        ("sdxl", "UniPCMultistepScheduler", "UniPCMultistepScheduler"),
+    ],
+)
+def test_schedulers_match_diffusers(command, saved, name, scheduler, class_name):
+    flags, arguments = ([], {}) if name == "ddpm" else (TEXT, TEXT_ARGUMENTS)
+    # Saving writes a scheduler's defaults out, and from_config then carries them over.
+    pipe = diffusers.DiffusionPipeline.from_pretrained(saved(name))
+    pipe.scheduler = getattr(diffusers, class_name).from_config(pipe.scheduler.config)
+    assert_same(command.pictures(name, *flags, "--scheduler", scheduler, "--seed", 0), plain(pipe, 0, **arguments))
+
+
+def test_euler_on_a_flow_model_keeps_its_shift(command, after_load):
+    after_load((pipes := []).append)
+    command.outcome("wan", *TEXT, "--frames", 1, "--scheduler", "euler")
+    assert isinstance(pipes[0].scheduler, diffusers.FlowMatchEulerDiscreteScheduler)
+    assert pipes[0].scheduler.config.shift == 3
+
+
+def test_nothing_is_overwritten_unasked(command):
+    assert command.outcome("ddpm", "--output", "out")["files"] == [str(Path("out/image-0000.png"))]
+    assert command.outcome("ddpm", "--output", "out")["files"] == [str(Path("out/image-0001.png"))]
+    Path("a-1.png").write_text("mine")
+    assert "a-1.png already exists" in command.error("ddpm", "--batch", 2, "--output", "a.png")
+    assert Path("a-1.png").read_text() == "mine"
+    assert command.pictures("ddpm", "--batch", 2, "--output", "a.png", "--overwrite").shape == (2, 16, 16, 3)
+
+
+def test_an_unwritable_output_is_found_before_the_model_is_looked_for(command):
+    Path("file").touch()
+    assert "Cannot write" in command.error(Path("./absent").absolute(), "--output", "file/out/")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("ddpm", ["--prompt", "x"], "cannot use --prompt. It takes --steps, --batch, --seed, --scheduler."),
+        ("ddpm", ["--fps", 8], "cannot use --fps"),
+        ("ddpm", ["--scheduler", "euler"], "Those that work: ddim, ddpm, dpm++."),
+        ("ddpm", ["--steps", 1001], "Use --steps 1000 or fewer"),
+        ("ddpm", ["--steps", 0], "--steps"),
+        ("ddpm", ["--batch", "many"], "--batch"),
+        ("ddpm", ["--seed", 2**64], "--seed"),
+        ("ddpm", ["--sead", 1], "--seed"),
+        ("ddpm", ["--mode", "[red]fast"], "mode cannot be '[red]fast'"),
+        ("ddpm", ["--device", "cuda:99"], "no cuda:99 device"),
+        ("ddpm", ["--dtype", "int8"], "dtype cannot be"),
+        ("ddpm", ["--output", "a.jpg"], "Cannot write .jpg"),
+        ("ddpm", ["--output", "a.mp4"], "makes images"),
+        ("sd", [], "needs --prompt"),
+        ("sd", ["--prompt", "\udcff"], "not valid UTF-8"),
+        ("sd", [*TEXT, "--guidance-scale", "nan"], "--guidance-scale"),
+        ("sd", [*TEXT, "--height", 36], "Use 32 or 40."),
+        ("sd", [*TEXT, "--width", 3], "Use 8."),
+        ("flux", [*TEXT, "--width", 34], "Use 32 or 36."),
+        ("flux", [*TEXT, "--scheduler", "ddim"], "Those that work: euler."),
+        ("wan", [*TEXT, "--height", 40], "Use 32 or 48."),
+        ("wan", [*TEXT, "--frames", 8], "Use 5 or 9."),
+        ("wan", [*TEXT, "--scheduler", "ddim"], "Those that work: dpm++, euler, unipc."),
+        ("qwen_edit", ["--prompt", "x"], "needs --image"),
+        ("qwen_edit", ["--prompt", "x", "--image", "no\nsuch.png"], "Cannot read the image"),
+    ],
+)
+def test_bad_input_is_one_line(command, name, flags, message):
+    assert message in command.error(name, *flags)
+
+
+def test_ddim_pipeline_takes_no_other_scheduler(command, saved):
+    folder = shutil.copytree(saved("ddpm"), Path("ddim").absolute())
+    index = folder / "model_index.json"
+    index.write_text(index.read_text().replace("DDPMPipeline", "DDIMPipeline"))
+    assert "Those that work: ddim." in command.error(folder, "--scheduler", "ddpm")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "notice"),
+    [
+        ("flux", ["--negative-prompt", "x"], "--negative-prompt has no effect"),
+        ("flux", ["--true-cfg-scale", 4], "--true-cfg-scale 4 has no effect"),
+        ("sd", ["--negative-prompt", "x", "--guidance-scale", 1], "--negative-prompt has no effect"),
+        ("sd", ["--prompt", "long " * 30], "truncated"),
+    ],
+)
+def test_input_that_is_ignored_gets_a_warning(command, name, flags, notice):
+    command.outcome(name, *TEXT, *flags)
+    [line] = [line for line in command.err.splitlines() if line.startswith("warning: ")]
+    assert notice in line
+
+
+def test_nans_are_an_error_and_not_a_black_picture(command, after_load):
+    after_load(lambda pipe: pipe.unet.conv_out.bias.data.fill_(torch.nan))
+    assert command.run("ddpm") == 2
+    assert "NaNs" in command.err.splitlines()[-1]
+    assert not list(Path().iterdir())
+
+
+def test_out_of_memory_is_an_error(command, after_load):
+    after_load(lambda pipe: pipe.unet.register_forward_pre_hook(lambda *_: torch.empty(2**58)))
+    assert command.run("ddpm") == 2
+    assert command.err.splitlines()[-1].startswith("error: Out of memory")
+
+
+def test_ctrl_c_while_writing_leaves_no_file(command, monkeypatch):
+    def write_half(image, path, *_, **__):
+        path.write_bytes(b"\x89PNG")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Image.Image, "save", write_half)
+    assert command.run("ddpm", "--output", ".") == 130
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("terminal", ["0", "1"])
+def test_compiles_and_fallbacks_are_shown(capfd, monkeypatch, terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    display, logger = Display(), logging.getLogger("hotblocks")
+    with display.catching_warnings(), display.catching_logs(), display.denoising(build("ddpm")):
+        logger.info("Compiling [/block]", extra={"phase": "start"})
+        logger.info("Compiled [/block]", extra={"phase": "end"})
+        warnings.warn("[b]Block runs\neager", hotblocks.HotblocksWarning, stacklevel=1)
+    out, err = capfd.readouterr()
+    assert out == ""
+    assert all(text in err for text in ("Compiling [/block]", "Compiled [/block]", "warning: [b]Block runs eager\n"))
+
+
+def test_help_lists_the_options_and_imports_no_torch():
+    arguments = [sys.executable, "-X", "importtime", "-m", "hotblocks", "generate", "--help"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "--no-cuda-graphs" in result.stdout
+    assert "torch" not in [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
