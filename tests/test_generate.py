@@ -232,10 +232,23 @@ def test_bad_input_is_one_line(command, name, flags, message):
     assert message in command.error(name, *flags)
 
 
+def copy_as(folder, class_name):
+    index = shutil.copytree(folder, Path(class_name).absolute()) / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": class_name}))
+    return index.parent
+
+
+def test_image_to_image_takes_one_image_and_enough_steps(command, saved):
+    folder = copy_as(saved("sd"), "StableDiffusionImg2ImgPipeline")
+    input_image(height=32, width=48).save("a.png")
+    flags = ["--prompt", "x", "--image", "a.png"]
+    assert command.pictures(folder, *flags).shape == (1, 32, 48, 3)
+    assert "takes one --image" in command.error(folder, *flags, "--image", "a.png")
+    assert "--steps 2 or more" in command.error(folder, *flags, "--steps", 1)
+
+
 def test_ddim_pipeline_takes_no_other_scheduler(command, saved):
-    folder = shutil.copytree(saved("ddpm"), Path("ddim").absolute())
-    index = folder / "model_index.json"
-    index.write_text(index.read_text().replace("DDPMPipeline", "DDIMPipeline"))
+    folder = copy_as(saved("ddpm"), "DDIMPipeline")
     assert "Those that work: ddim." in command.error(folder, "--scheduler", "ddpm")
 
 

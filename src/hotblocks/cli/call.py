@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 from typing import Any
 
@@ -28,6 +29,8 @@ _PARAMETERS = {
 }
 # `image=None` is the default both where it is optional and where it is not, so only the class's name tells.
 _NEEDS_IMAGE = re.compile("Edit|Img2Img|ImageTo|Image2|Inpaint|Fill|Upscale|Pix2Pix|Variation|Depth")
+# These read a list of images as a batch, one for each prompt, and not as several references for one picture.
+_TAKES_ONE_IMAGE = re.compile("EditPipeline|Kontext|Img2Img|ImageTo|Image2|Upscale|Pix2Pix|Variation")
 
 
 def _flag(name: str) -> str:
@@ -72,6 +75,8 @@ class Call:
         missing = [flag for flag, name in self.parameter_of.items() if name in required and flag not in self.given]
         if missing:
             raise HotblocksError(f"{self.name} needs {' and '.join(map(_flag, missing))}. Add it to the command.")
+        if len(self.given.get("image", ())) > 1 and _TAKES_ONE_IMAGE.search(self.name):
+            raise HotblocksError(f"{self.name} takes one --image. Run it once for each.")
 
     def value(self, flag: str) -> Any:
         """What was given, or else the pipeline's default."""
@@ -86,6 +91,11 @@ class Call:
             most = config["num_train_timesteps"] - config.get("steps_offset", 0)
             if self.given.get("steps", 0) > most:
                 raise HotblocksError(f"This model's schedule has {most} steps. Use --steps {most} or fewer.")
+            # Image-to-image runs only this fraction of the steps, rounded down.
+            strength = getattr(self.accepted.get("strength"), "default", None)
+            if isinstance(strength, float) and 0 < self.given.get("steps", most) * strength < 1:
+                least = math.ceil(1 / strength)
+                raise HotblocksError(f"{self.name} would run none of so few steps. Use --steps {least} or more.")
 
     def idle_flags(self, pipe: Any) -> list[str]:
         """A notice for each flag that the pipeline accepts, and with these weights or values ignores."""

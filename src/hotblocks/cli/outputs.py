@@ -93,11 +93,12 @@ def _write_png(path: Path, pixels: np.ndarray, settings: str) -> None:
 
 def _write_mp4(path: Path, frames: np.ndarray, settings: str, fps: float) -> None:
     # H.264 in yuv420p is what players take, and it needs only even sizes; imageio's default rescales to sixteens.
-    options = {"fps": fps, "quality": 8, "macro_block_size": 2, "output_params": ["-metadata", f"comment={settings}"]}
+    options: dict[str, Any] = {"fps": fps, "quality": 8, "macro_block_size": 2}
+    options["output_params"] = ["-metadata", f"comment={settings}"]
     with imageio.get_writer(path.absolute(), format="FFMPEG", **options) as writer:
         for frame in frames:
             writer.append_data(frame)
     # imageio ignores ffmpeg's exit status, so a full disk shows only as a video that does not read back.
     with imageio.get_reader(path.absolute(), format="FFMPEG") as reader:
-        if reader.count_frames() != len(frames):
+        if sum(1 for _ in reader.iter_data()) != len(frames):
             raise OSError("ffmpeg did not write every frame")

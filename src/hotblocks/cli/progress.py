@@ -18,7 +18,7 @@ from hotblocks.errors import HotblocksWarning
 
 # Warnings that say nothing about the result, or that hotblocks gives in its own words. All others are shown.
 _NOISE = re.compile(
-    "You have disabled the safety checker|The config attributes .* will be ignored|unauthenticated requests"
+    r"You have disabled the safety checker|The config attributes .* passed to \w+Scheduler|unauthenticated requests"
     "|Token indices sequence length|`torch_dtype` is deprecated|Expected types for|should be kept in float32"
     "|(true_cfg_scale|guidance_scale|negative_prompt) is passed|newly initialized|LOAD REPORT",
     re.DOTALL,

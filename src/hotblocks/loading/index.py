@@ -78,7 +78,7 @@ def _diffusers_class(module: Any, class_name: str, model: str) -> Any:
     found = getattr(module, class_name, None)
     if not isinstance(found, type):
         raise HotblocksError(
-            f"{model} needs {class_name}, which diffusers {diffusers.__version__} lacks. Run: pip install -U diffusers"
+            f"{model} needs {class_name!r}, which diffusers {diffusers.__version__} lacks. Run pip install -U diffusers"
         )
     return found
 
