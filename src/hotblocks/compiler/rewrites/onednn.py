@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from hotblocks import _torch
 from hotblocks.compiler.environment import cpu_name
@@ -13,7 +13,7 @@ aten = torch.ops.aten
 _NO_ACTIVATION: tuple[str, list[float], str] = ("none", [], "")
 
 
-def _has_onednn() -> bool:
+def has_onednn() -> bool:
     on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return on_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
@@ -21,33 +21,52 @@ def _has_onednn() -> bool:
 def use_onednn_convolutions(graph: fx.Graph) -> bool:
     """Keeps activations channels-last throughout, without a channels-last copy of every weight in the graph."""
     changed = False
-    for node in calls_to(graph, aten.conv2d.default) if _has_onednn() else []:
+    for node in calls_to(graph, aten.conv2d.default) if has_onednn() else []:
         given = arguments(node)
         if is_cpu_float32(node) and traced(node).ndim == 4:
             # An operator takes one number for both axes; oneDNN wants two.
             geometry = [(list(given[name]) * 2)[:2] for name in ("padding", "stride", "dilation")]
             operands = (given["input"], given["weight"], given["bias"], *geometry, given["groups"])
-            replace(node, convolve, *operands)
+            replace(node, _convolve, *operands)
             changed = True
     return changed
 
 
-def convolve(image: fx.Proxy, *operands: object) -> fx.Proxy:
+def _convolve(image: fx.Proxy, *operands: object) -> fx.Proxy:
     _, convolution = _torch.onednn_operators()
     channels_last = aten.contiguous.default(image, memory_format=torch.channels_last)
     return convolution(channels_last, *operands, *_NO_ACTIVATION)
 
 
+def _mkl_is_slow() -> bool:
+    """torch multiplies float32 with MKL. On a Zen 4, oneDNN does the same products 1.15 to 1.45 times as fast."""
+    return "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def use_onednn_linears(graph: fx.Graph) -> bool:
-    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors."""
-    if not (_has_onednn() and "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+    if not (has_onednn() and _mkl_is_slow()):
         return False
     changed = False
-    linear, _ = _torch.onednn_operators()
     for node in calls_to(graph, aten.linear.default):
         given = arguments(node)
         is_plain_layer = traced(given["input"]).ndim >= 2 and traced(given["weight"]).ndim == 2
         if is_cpu_float32(node) and is_plain_layer and (given["bias"] is None or traced(given["bias"]).ndim == 1):
-            replace(node, linear, given["input"], given["weight"], given["bias"], *_NO_ACTIVATION)
+            replace(node, _project, given["input"], given["weight"], given["bias"])
             changed = True
     return changed
+
+
+def _project(x: fx.Proxy, *operands: object) -> fx.Proxy:
+    # oneDNN would make this copy itself; in the graph it fuses with what computes `x`.
+    return torch.ops.hotblocks.linear.default(aten.contiguous.default(x), *operands)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    linear, _ = _torch.onednn_operators()
+    return linear(x, weight, None if bias is None else bias.contiguous(), *_NO_ACTIVATION)
+
+
+# An operator of our own, because Inductor accepts oneDNN's only with constant weights.
+torch.library.define("hotblocks::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("hotblocks::linear", "cpu", _linear)
+torch.library.register_fake("hotblocks::linear", lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))

@@ -1,0 +1,231 @@
+"""A graph is used only for the block, the code and the call that it is right for."""
+
+import copy
+import io
+import sys
+import threading
+
+import accelerate.hooks
+import diffusers.hooks
+import pytest
+import torch
+import toy_models
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
+
+import hotblocks
+
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:Rebuilding the stored graph")]
+OFFSET = 1.0
+SETTINGS = {"factor": 2.0}
+
+
+def helper(x):
+    return x * SETTINGS["factor"]
+
+
+class UsesGlobals(Block):
+    def forward(self, x):
+        return helper(super().forward(x)) + OFFSET
+
+
+CHANGES = {
+    "attribute": lambda model: setattr(model.blocks[1], "gain", 0.5),
+    "layer attribute": lambda model: setattr(model.blocks[1].norm, "eps", 0.5),
+    "new layer": lambda model: setattr(model.blocks[0], "norm", nn.Identity()),
+    "bias removed": lambda model: setattr(model.blocks[2].linear, "bias", None),
+    "raw write": lambda model: model.blocks[0].linear.weight.data.mul_(2),
+    "transposed data": lambda model: setattr(model.blocks[0].linear.weight, "data", model.blocks[0].linear.weight.t()),
+    "load_state_dict": lambda model: model.load_state_dict(Stack(seed=1).state_dict()),
+    "assigned weights": lambda model: model.load_state_dict(Stack(seed=1).state_dict(), assign=True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_the_model_takes_effect(change):
+    model, twin = with_twin(Stack(), strict=True)
+    before = model(tokens())
+    for each in (model, twin):
+        CHANGES[change](each)
+    assert not torch.allclose(twin(tokens()), before, atol=1e-3)
+    assert_matches(model(tokens()), twin(tokens()))
+
+
+@pytest.mark.parametrize("fresh_model", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setattr(sys.modules[__name__], "OFFSET", 3.0),
+        lambda patch: patch.setitem(SETTINGS, "factor", 3.0),
+        lambda patch: patch.setattr(sys.modules[__name__], "helper", lambda x: -x),
+        lambda patch: patch.setattr(toy_models.Block, "forward", lambda self, x: self.linear(x)),
+        lambda patch: patch.setattr(torch, "tanh", lambda x: x.sigmoid()),
+    ],
+)
+def test_a_change_to_the_code_takes_effect(change, fresh_model, monkeypatch):
+    model, twin = with_twin(Stack(UsesGlobals), strict=True)
+    before = model(tokens())
+    change(monkeypatch)
+    if fresh_model:
+        model, twin = with_twin(Stack(UsesGlobals), strict=True)
+    assert not torch.allclose(twin(tokens()), before, atol=1e-3)
+    assert_matches(model(tokens()), twin(tokens()))
+
+
+def test_blocks_share_a_graph_unless_they_read_an_attribute_that_differs(store):
+    class ReadsIndex(Block):
+        def forward(self, x):
+            return super().forward(x) + self.index
+
+    for block, graphs in ((Block, 1), (ReadsIndex, 3)):
+        model, twin = with_twin(Stack(block), strict=True)
+        assert_matches(model(tokens()), twin(tokens()))
+        assert counts(model) == (graphs, 0)
+
+
+class Attends(Block):
+    def forward(self, x, context, shift=0.0):
+        if x.shape[1] > 6:
+            x = x * 2
+        return super().forward(x) + context.mean(1, keepdim=True) * (3 if context is x else 1) + shift
+
+
+def test_sizes_that_are_equal_by_chance_are_not_tied(store):
+    model, twin = with_twin(Stack(Attends), strict=True)
+    for x, context in ((tokens(4, 4), tokens(4, 4, seed=1)), (tokens(5, 3), tokens(2, 3))):
+        assert_matches(model(x, context), twin(x, context))
+    assert counts(model) == (1, 0)
+
+
+def test_any_sizes_strides_and_aliasing_match_eager():
+    model, twin = with_twin(Stack(Attends, depth=2), strict=True)
+
+    @given(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9), st.sampled_from(["plain", "strided", "same"]))
+    def check(batch, length, context_length, layout):
+        x = tokens(length, batch)
+        if layout == "strided":
+            x = tokens(batch, 2 * length).transpose(0, 1)[:, ::2]
+        context = x if layout == "same" else tokens(context_length, batch, seed=1)
+        assert_matches(model(x, context), twin(x, context))
+
+    check()
+
+
+def test_a_failed_guard_is_named_in_the_report(store):
+    model, _ = with_twin(Stack(Attends), strict=True)
+    model(tokens(5), context=tokens())
+    model(tokens(7), context=tokens())
+    assert hotblocks.report(model).graphs[1].reason == "the stored graph needs args[0].shape[1] <= 6"
+
+
+def test_a_number_among_the_arguments_takes_effect():
+    model, twin = with_twin(Stack(Attends), strict=True)
+    for shift in (0.0, 2.5):
+        assert_matches(model(tokens(), tokens(), shift), twin(tokens(), tokens(), shift))
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aoti", marks=pytest.mark.codegen)])
+def test_autocast_gets_its_own_graph(backend):
+    class Projects(Block):
+        def forward(self, x):
+            return self.linear(x * torch.tensor([1.0, 2.0] * 4))
+
+    model, twin = with_twin(Stack(Projects, depth=1), backend=backend, strict=True)
+    if backend == "eager":
+        assert_matches(model(tokens()), twin(tokens()))
+    reference = twin(tokens())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(tokens()).dtype == torch.bfloat16
+        assert_matches(model(tokens()), twin(tokens()), reference)
+
+
+def test_inference_mode_shares_the_graph(store):
+    with torch.inference_mode():
+        model, twin = with_twin(Stack(), strict=True)
+        assert_matches(model(tokens()), twin(tokens()))
+    assert_matches(model(tokens()), twin(tokens()))
+    assert counts(model) == (1, 0)
+
+
+def test_compiling_leaves_the_random_state_alone(store):
+    model, _ = with_twin(Stack(), strict=True)
+    before = torch.get_rng_state()
+    model(tokens())
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def _pickled(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, _pickled])
+def test_a_copy_runs_compiled_on_its_own_weights(duplicate):
+    model, twin = with_twin(Stack(), strict=True)
+    model(tokens())
+    other = duplicate(model)
+    other.load_state_dict(Stack(seed=1).state_dict())
+    assert_matches(other(tokens()), Stack(seed=1)(tokens()))
+    assert_matches(model(tokens()), twin(tokens()))
+    assert counts(other) == (0, 1)
+
+
+class _DoubleAccelerate(accelerate.hooks.ModelHook):
+    def post_forward(self, module, output):
+        return 2 * output
+
+
+class _DoubleDiffusers(diffusers.hooks.ModelHook):
+    def new_forward(self, module, *args, **kwargs):
+        return 2 * self.fn_ref.original_forward(*args, **kwargs)
+
+
+@pytest.mark.parametrize("hook_first", [True, False])
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda block: accelerate.hooks.add_hook_to_module(block, _DoubleAccelerate()),
+        lambda block: diffusers.hooks.HookRegistry.check_if_exists_or_initialize(block).register_hook(
+            _DoubleDiffusers(), "double"
+        ),
+        lambda block: block.register_forward_hook(lambda _, __, output: 2 * output),
+    ],
+)
+def test_a_hook_on_a_block_runs_round_its_graph(add_hook, hook_first):
+    model, twin = Stack(depth=1), Stack(depth=1)
+    add_hook(twin.blocks[0])
+    steps = [lambda: add_hook(model.blocks[0]), lambda: hotblocks.optimize(model, backend="eager", strict=True)]
+    for step in steps if hook_first else reversed(steps):
+        step()
+    assert_matches(model(tokens()), twin(tokens()))
+    assert sum(counts(model)) == 1
+    # With a hook inside it, a block still under `strict` would raise.
+    hotblocks.restore(model).blocks[0].linear.register_forward_hook(lambda *_: None)
+    assert torch.equal(model(tokens()), twin(tokens()))
+
+
+def test_an_outer_export_or_compile_sees_the_blocks_own_code():
+    model, twin = with_twin(Stack(), strict=True)
+    assert_matches(torch.export.export(model, (tokens(),)).module()(tokens()), twin(tokens()))
+    assert_matches(torch.compile(model, backend="eager", fullgraph=True)(tokens()), twin(tokens()))
+
+
+def test_threads_that_start_together_compile_once(store):
+    model, twin = with_twin(Stack(), strict=True)
+    outputs = {}
+
+    def call(seed):
+        with torch.no_grad():
+            outputs[seed] = model(tokens(seed=seed))
+
+    threads = [threading.Thread(target=call, args=(seed,)) for seed in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for seed in range(4):
+        assert_matches(outputs[seed], twin(tokens(seed=seed)))
+    assert counts(model) == (1, 0)
