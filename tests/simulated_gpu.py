@@ -10,6 +10,8 @@ import weakref
 import torch
 from torch.overrides import TorchFunctionMode
 
+LIVE_POOLS = weakref.WeakSet()
+
 
 class _Writes(TorchFunctionMode):
     def __init__(self, written):
@@ -23,11 +25,9 @@ class _Writes(TorchFunctionMode):
 
 
 class SimulatedPool:
-    alive = weakref.WeakSet()
-
     def __init__(self, device):
         self.written = None
-        self.alive.add(self)
+        LIVE_POOLS.add(self)
 
     @contextlib.contextmanager
     def in_order(self):

@@ -7,6 +7,7 @@ import threading
 
 import accelerate.hooks
 import diffusers.hooks
+import numpy as np
 import pytest
 import torch
 import toy_models
@@ -16,6 +17,8 @@ from torch import nn
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
 
 import hotblocks
+from hotblocks import _torch
+from hotblocks.compiler.backends import eager as eager_backend
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:Rebuilding the stored graph")]
 OFFSET = 1.0
@@ -70,6 +73,43 @@ def test_a_change_to_the_code_takes_effect(change, fresh_model, monkeypatch):
     change(monkeypatch)
     if fresh_model:
         model, twin = with_twin(Stack(UsesGlobals), strict=True)
+    assert not torch.allclose(twin(tokens()), before, atol=1e-3)
+    assert_matches(model(tokens()), twin(tokens()))
+
+
+class Inherits(Block):
+    pass
+
+
+class Slotted:
+    __slots__ = ("factor",)
+
+
+class HoldsObjects(Block):
+    def __init__(self, index):
+        super().__init__()
+        self.slotted, self.array, self.activations = Slotted(), np.ones(2), [nn.LeakyReLU(0.1)]
+        self.slotted.factor = 1.0
+
+    def forward(self, x):
+        return self.activations[0](super().forward(x)) * self.slotted.factor * float(self.array[0])
+
+
+@pytest.mark.parametrize(
+    ("block", "change"),
+    [
+        (Inherits, lambda block, patch: patch.setattr(Inherits, "forward", lambda self, x: -x, raising=False)),
+        (Block, lambda block, patch: setattr(block, "__class__", UsesGlobals)),
+        (HoldsObjects, lambda block, patch: setattr(block.slotted, "factor", 2.0)),
+        (HoldsObjects, lambda block, patch: block.array.fill(2.0)),
+        (HoldsObjects, lambda block, patch: setattr(block.activations[0], "negative_slope", 0.9)),
+    ],
+)
+def test_a_change_to_a_class_or_inside_an_attribute_takes_effect(block, change, monkeypatch):
+    model, twin = with_twin(Stack(block, depth=1), strict=True)
+    before = model(tokens())
+    for each in (model, twin):
+        change(each.blocks[0], monkeypatch)
     assert not torch.allclose(twin(tokens()), before, atol=1e-3)
     assert_matches(model(tokens()), twin(tokens()))
 
@@ -211,6 +251,30 @@ def test_an_outer_export_or_compile_sees_the_blocks_own_code():
     model, twin = with_twin(Stack(), strict=True)
     assert_matches(torch.export.export(model, (tokens(),)).module()(tokens()), twin(tokens()))
     assert_matches(torch.compile(model, backend="eager", fullgraph=True)(tokens()), twin(tokens()))
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.*deprecated")
+def test_transforms_see_the_blocks_own_code():
+    model, twin = with_twin(Stack(), strict=True)
+    model(tokens())
+    other = tokens(seed=1)
+    assert torch.equal(torch.jit.trace(model, tokens(), check_trace=False)(other), twin(other))
+    assert torch.equal(*(torch.func.jvp(each, (tokens(),), (other,))[1] for each in (model, twin)))
+    assert any("another tool" in note for note in hotblocks.report(model).notes)
+
+
+def test_a_guard_that_the_back_end_adds_is_kept(store, monkeypatch):
+    build = eager_backend.build
+
+    def build_for_short_inputs(graph, folder, mode):
+        bool(_torch.fake_inputs(graph)[-1].numel() < 100)  # as Inductor asks before it indexes with 32 bits
+        build(graph, folder, mode)
+
+    monkeypatch.setattr(eager_backend, "build", build_for_short_inputs)
+    model, _ = with_twin(Stack(), strict=True)
+    for length, graphs in ((5, 1), (6, 1), (7, 2)):
+        model(tokens(length))
+        assert counts(model) == (graphs, 0)
 
 
 def test_threads_that_start_together_compile_once(store):

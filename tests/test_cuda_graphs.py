@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from simulated_gpu import SimulatedPool
+from simulated_gpu import LIVE_POOLS, SimulatedPool
 from tiny_pipelines import build, call_kwargs, input_image, pixels
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
 
@@ -81,7 +81,7 @@ def test_outputs_belong_to_the_caller(device):
 
 def test_memory_stays_bounded_over_many_shapes_and_blocks(device):
     def held():
-        return torch.cuda.memory_allocated() if device == "cuda" else len(SimulatedPool.alive)
+        return torch.cuda.memory_reserved() if device == "cuda" else len(LIVE_POOLS)
 
     model, twin = with_twin(Stack(depth=6).to(device), cuda_graphs=True)
     gc.collect()  # the pools of earlier tests
@@ -90,7 +90,7 @@ def test_memory_stays_bounded_over_many_shapes_and_blocks(device):
         x = tokens(length).to(device)
         assert_matches(model(x), twin(x))
         after.append(held())
-    assert after[-1] <= after[MOST_SHAPES]
+    assert max(after) <= max(after[: 2 * MOST_SHAPES])
     assert graphs(model)["evictions"] == 38 - MOST_SHAPES
     assert graphs(model)["buffer_bytes"] == sum(2 * tokens(length).nbytes for length in range(3, 3 + MOST_SHAPES))
 

@@ -134,6 +134,12 @@ def _replace_forward(pipe):
         module.forward = torch.compile(module.forward, backend=_must_not_run)
 
 
+def _wrap_blocks(pipe):
+    blocks = pipe.transformer.transformer_blocks
+    for index, block in enumerate(blocks):
+        blocks[index] = torch.compile(block, backend=_must_not_run)
+
+
 def _must_not_run(graph, inputs):
     raise AssertionError("torch.compile is still on")
 
@@ -142,6 +148,7 @@ def _must_not_run(graph, inputs):
     "compile_first",
     [
         _wrap,
+        _wrap_blocks,
         _replace_forward,
         lambda pipe: pipe.transformer.compile(backend=_must_not_run),
         lambda pipe: pipe.transformer.compile_repeated_blocks(backend=_must_not_run),
@@ -186,6 +193,7 @@ def test_a_lora_loaded_afterwards_takes_effect_at_each_scale():
         each.transformer.eval()
     assert not torch.allclose(denoised(pipe, "wan")[1], plain, atol=1e-3)
     assert_same_run(pipe, eager, "wan")
+    assert [graph.blocks for graph in hotblocks.report(pipe).graphs] == [4, 4]
     assert_same_run(pipe, eager, "wan", attention_kwargs={"scale": 0.5})
     pipe.transformer.disable_adapters()
     assert_matches(denoised(pipe, "wan")[1], plain)

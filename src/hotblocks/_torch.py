@@ -40,6 +40,16 @@ def kernel_settings() -> tuple[Any, ...]:
     )
 
 
+def is_being_traced() -> bool:
+    """Whether this thread's operations are being recorded or transformed: by export, jit.trace, vmap or jvp."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def onednn_operators() -> tuple[Any, Any]:
     """oneDNN's linear layer and convolution."""
     return torch.ops.mkldnn._linear_pointwise.default, torch.ops.mkldnn._convolution_pointwise.default

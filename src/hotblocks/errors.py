@@ -1,5 +1,10 @@
 """What hotblocks raises and warns."""
 
+import re
+
+# torch's CPU and MPS allocators raise a plain RuntimeError, so only the text tells.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory", re.IGNORECASE)
+
 
 class HotblocksError(Exception):
     """A fault that the user can mend. The message is one line: the cause, then the fix."""
@@ -17,3 +22,9 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    )

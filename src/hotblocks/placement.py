@@ -82,8 +82,8 @@ def choose_placement(
 
 def cast(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """Like `model.to(dtype)`, but as loading in that dtype does, it spares the layers that must stay in float32."""
-    spared = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype.itemsize < 4 else set()
-    stored = model.state_dict(keep_vars=True)  # Buffers outside it are tables that the model computed for itself.
-    for name, tensor in stored.items():
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and spared.isdisjoint(name.split(".")):
+    # Text encoders' rotary frequencies are computed, not loaded, and rounding them shifts every position.
+    spared = {"inv_freq", *(getattr(model, "_keep_in_fp32_modules", None) or ())} if dtype.itemsize < 4 else set()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point() and spared.isdisjoint(name.split(".")):
             tensor.data = tensor.data.to(dtype)

@@ -11,8 +11,7 @@ import typer
 
 from hotblocks.cli.bench import bench
 from hotblocks.cli.generate import generate
-from hotblocks.errors import HotblocksError
-from hotblocks.memory import is_out_of_memory
+from hotblocks.errors import HotblocksError, is_out_of_memory
 
 BAD_INPUT = 2
 INTERRUPTED = 130

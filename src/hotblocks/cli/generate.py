@@ -6,6 +6,7 @@ import json
 import math
 import secrets
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -98,7 +99,8 @@ def generate(
     else:
         print(*outcome["files"], sep="\n")
         print(f"Generated in {outcome['seconds']['generate']:.1f} s with seed {outcome['settings']['seed']}.")
-        print(outcome["report"])
+        report = outcome["report"]
+        print(replace(report, notes=[note for note in report.notes if not display.has_said(note)]))
 
 
 def _run(

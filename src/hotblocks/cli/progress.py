@@ -20,7 +20,7 @@ from hotblocks.errors import HotblocksWarning
 _NOISE = re.compile(
     r"You have disabled the safety checker|The config attributes .* passed to \w+Scheduler|unauthenticated requests"
     "|Token indices sequence length|`torch_dtype` is deprecated|Expected types for|should be kept in float32"
-    "|(true_cfg_scale|guidance_scale|negative_prompt) is passed|newly initialized|LOAD REPORT",
+    "|(true_cfg_scale|guidance_scale|negative_prompt) is passed|newly initialized|LOAD REPORT|No CUDA runtime",
     re.DOTALL,
 )
 _LONGEST_WARNING = 400
@@ -45,16 +45,19 @@ class Display(logging.Handler):
             refresh_per_second=4,
         )
         self._compiling: list[TaskID] = []
-        self._warned: set[str] = set()
+        self._said: set[str] = set()
 
     def say(self, message: str) -> None:
+        self._said.add(message)
         self._console.print(message)
 
+    def has_said(self, message: str) -> bool:
+        return message in self._said
+
     def warn(self, message: str) -> None:
-        line = " ".join(message.split())
-        if line not in self._warned:
-            self._warned.add(line)
-            self.say(f"warning: {line}")
+        line = f"warning: {' '.join(message.split())}"
+        if not self.has_said(line):
+            self.say(line)
 
     def emit(self, record: logging.LogRecord) -> None:
         message, phase = record.getMessage(), getattr(record, "phase", None)
@@ -90,7 +93,7 @@ class Display(logging.Handler):
     def catching_logs(self) -> Iterator[None]:
         """Enter once the libraries are imported: that is when they install their own handlers."""
         with ExitStack() as undo:
-            for name in ("hotblocks", "diffusers", "transformers", "huggingface_hub"):
+            for name in ("hotblocks", "diffusers", "transformers", "huggingface_hub", "torch"):
                 logger = logging.getLogger(name)
                 for handler in list(logger.handlers):
                     logger.removeHandler(handler)

@@ -12,11 +12,8 @@ from torch import Tensor, nn
 
 from hotblocks import _torch
 from hotblocks.compiler.code import read_code
-from hotblocks.compiler.values import Speller, digest
+from hotblocks.compiler.values import OUTSIDE, Speller, digest
 from hotblocks.compiler.watch import Watch
-
-# What hooks and the runner put on a block. They act round its call, not inside it.
-_OUTSIDE = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_hotblocks", "hf_device_map"})
 
 
 class Block:
@@ -78,6 +75,7 @@ class Block:
         self._slots: list[tuple[str, str]] = []
         self._tables: list[dict[str, Any]] = []
         for path, layer in self._modules:
+            self._watch.add_measure(type, layer)
             self._watch.add_members(vars(layer).values())
             self._watch.add_members(_torch.child_table(layer).values())
             for table in _torch.tensor_tables(layer):
@@ -113,7 +111,7 @@ class Block:
     def _spell_attributes(self, speller: Speller, attributes: dict[str, str]) -> None:
         for path, layer in self._modules:
             for name, value in vars(layer).items():
-                if name in _torch.MODULE_BOOKKEEPING or name in _OUTSIDE or isinstance(value, Tensor):
+                if name in _torch.MODULE_BOOKKEEPING or name in OUTSIDE or isinstance(value, Tensor):
                     continue
                 if f"{path}.{name}" not in attributes and self._matters(name, value):
                     attributes[f"{path}.{name}"] = speller.spell(value) if name != "_internal_dict" else ""
@@ -124,8 +122,8 @@ class Block:
                 attributes[f"{path}.config"] = json.dumps(read, sort_keys=True, default=speller.spell)
 
     def _matters(self, name: str, value: Any) -> bool:
-        """A layer's index or label that no code names must not stop blocks from sharing a graph."""
-        return name in self.code.names or not (name.startswith("_") or type(value) in (int, str))
+        """An index, a label or a record of arguments that no code names must not stop blocks from sharing a graph."""
+        return name in self.code.names or not (name.startswith("_") or type(value) in (int, str, dict))
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -17,7 +17,7 @@ from hotblocks.compiler.guards import collect_guards
 from hotblocks.compiler.request import Request
 from hotblocks.compiler.rewrites import rewrite
 from hotblocks.compiler.tracing import trace
-from hotblocks.errors import CannotCompileError, first_line
+from hotblocks.errors import CannotCompileError, first_line, is_out_of_memory
 
 
 def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
@@ -49,9 +49,9 @@ def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
 def _stage(name: str) -> Iterator[None]:
     try:
         yield
-    except (CannotCompileError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, CannotCompileError) or is_out_of_memory(error):
+            raise
         cause = first_line(error)
         if "data-dependent" in cause:
             cause = "a branch or a size depends on a tensor's values. Decide it outside the block, or use torch.where"

@@ -68,6 +68,8 @@ class _Reader:
                 elif not is_versioned(definition.__globals__.get("__name__")) or _wraps_other_code(definition):
                     self._read_function(definition)
             for owner in list(self.classes):
+                if self._is_new(owner):
+                    self.watch.add_measure(len, vars(owner))  # a method added later hides an inherited one
                 for name in self.names & vars(owner).keys():
                     self._read_member(owner, name)
         return Code(digest(sorted(self.facts)), frozenset(self.names), self.watch)

@@ -80,12 +80,12 @@ class Library:
 
     def _obtain(self, request: Request) -> Obtained:
         start = time.perf_counter()
-        shelf = self._open_shelf(request.key)
-        search, reason = _search(shelf, request), None
+        search, reason = _search(self._shelf(request.key, to_write=False), request), None
         if (graph := search.graph) is None:
             self._check_worth_building(request)
             request.rehearsal.run()
             request.rehearsal.check_purity()
+            shelf = self._shelf(request.key, to_write=True)
             waiting = f"Waiting for another process to compile {request.name}"
             with shelf.locked(lambda: _progress(waiting)):
                 search = _search(shelf, request)
@@ -108,11 +108,13 @@ class Library:
             )
         seen.add(call.scalars)
 
-    def _open_shelf(self, key: str) -> Shelf:
+    def _shelf(self, key: str, *, to_write: bool) -> Shelf:
         root = store_folder()
         try:
             make_private(root)
-            make_private(root / key)
+            if to_write:
+                make_private(root / key)
+                tempfile.TemporaryFile(dir=root / key).close()
         except OSError as error:
             self._notify(
                 f"Compiled blocks will not be kept, since {root} cannot be used ({error.strerror or error}). "

@@ -5,10 +5,11 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
+import inspect
 import logging
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ import torch
 from hotblocks.compiler.watch import Watch
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum)
+# What hooks and the runner put on a module. They act round its call, not inside it.
+OUTSIDE = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_hotblocks", "hf_device_map"})
 _VERSIONED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "triton"}) - {"__main__"}
 
 
@@ -31,6 +34,18 @@ def is_versioned(module_name: str | None) -> bool:
 
 def qualified_name(definition: Any) -> str:
     return f"{getattr(definition, '__module__', None)}.{getattr(definition, '__qualname__', None)}"
+
+
+class _Slots:
+    """A live view of what an object keeps in `__slots__`."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        slots = inspect.getmembers(type(owner), inspect.ismemberdescriptor)
+        self._names = [name for name, _ in slots if not name.startswith("__")]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self._owner, name, None) for name in self._names)
 
 
 class Speller:
@@ -59,6 +74,7 @@ class Speller:
         if isinstance(value, torch.Tensor | logging.Logger):
             return ""  # A graph that reads a tensor found here is refused when it is traced.
         if isinstance(value, np.ndarray | np.generic):
+            self.watch.add_measure(np.ndarray.tobytes, np.asarray(value))
             return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
         if isinstance(value, dict):
             return self._items(value)
@@ -73,15 +89,23 @@ class Speller:
             return self.spell((value.__func__, value.__self__))
         if isinstance(value, types.ModuleType):
             return value.__name__
+        if isinstance(value, torch.nn.Module):
+            self.watch.add_members(vars(value).values())
+            return self.spell(tuple(item for item in vars(value).items() if item[0] not in OUTSIDE))
         if isinstance(value, types.SimpleNamespace) or not is_versioned(type(value).__module__):
-            slots = [slot for base in type(value).__mro__ for slot in vars(base).get("__slots__", ())]
-            in_slots = tuple(getattr(value, slot, None) for slot in slots if not slot.startswith("__"))
-            return self._items(getattr(value, "__dict__", {})) + self.spell(in_slots)
+            return self._items(getattr(value, "__dict__", {})) + self._slots(value)
         if hasattr(value, "__wrapped__"):  # as under functools.lru_cache
             return self.spell(value.__wrapped__)
         if isinstance(value, types.BuiltinFunctionType):
             return qualified_name(value)
         return "" if " at 0x" in (text := repr(value)) else text
+
+    def _slots(self, value: Any) -> str:
+        if not hasattr(type(value), "__slots__"):
+            return ""
+        slots = _Slots(value)
+        self.watch.add_members(slots)
+        return self.spell(tuple(slots))
 
     def _items(self, table: Mapping[Any, Any]) -> str:
         self.watch.add_members(table.keys())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from operator import getitem, is_
 from typing import Any
@@ -17,6 +17,7 @@ class Watch:
         self._tables: list[Mapping[str, Any]] = []
         self._keys: list[str] = []
         self._values: list[Any] = []
+        self._measured: dict[Callable[[Any], Any], tuple[list[Any], list[Any]]] = {}
 
     def add_members(self, view: Iterable[Any]) -> None:
         """Watch all that a list, a set or a live view of a dict holds."""
@@ -28,7 +29,15 @@ class Watch:
         self._keys.append(key)
         self._values.append(table[key])
 
+    def add_measure(self, measure: Callable[[Any], Any], subject: Any) -> None:
+        """Watch `measure(subject)`, such as its `len` or `type`."""
+        subjects, results = self._measured.setdefault(measure, ([], []))
+        subjects.append(subject)
+        results.append(measure(subject))
+
     def changed(self) -> bool:
+        if any(list(map(measure, subjects)) != results for measure, (subjects, results) in self._measured.items()):
+            return True
         members = list(chain.from_iterable(self._views))
         if len(members) != len(self._members) or not all(map(is_, members, self._members)):
             return True

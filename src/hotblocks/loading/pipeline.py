@@ -11,9 +11,8 @@ import diffusers
 import torch
 import transformers
 
-from hotblocks.errors import HotblocksError, first_line
+from hotblocks.errors import HotblocksError, first_line, is_out_of_memory
 from hotblocks.loading.checkpoint import Checkpoint, StoredModel
-from hotblocks.memory import is_out_of_memory
 
 
 def load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype | None) -> diffusers.DiffusionPipeline:

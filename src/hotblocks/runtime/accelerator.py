@@ -48,6 +48,8 @@ class CudaGraphPool:
                 if not self._rehearsed:
                     work()  # cuBLAS allocates a workspace for each stream at first use, and it must outlive the pool
                     self._rehearsed = True
+                    # Dropped pools stay reserved until this, and the allocator cannot reclaim them while capturing.
+                    torch.cuda.empty_cache()
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:
                     work()

@@ -55,7 +55,7 @@ class CudaGraphs:
                     stages.popitem(last=False)
                     self._evictions += 1
                 with torch.inference_mode(False):  # the next call may come from outside it
-                    buffers = [[torch.empty_like(tensor) for tensor in side] for side in (inputs, outputs)]
+                    buffers = list(map(torch.empty_like, inputs)), list(map(torch.empty_like, outputs))
                 stages[shapes] = _Stage(GRAPH_POOLS[device.type](device), *buffers)
             return outputs
 

@@ -23,7 +23,7 @@ def install(model: nn.Module, name: str, options: Options) -> Session:
     vars(model)["_hotblocks"] = session
     if not options.compile:
         return session
-    if sum(map(_torch.undo_compile_in_place, model.modules())):
+    if _unwrap_children(model) + sum(map(_torch.undo_compile_in_place, model.modules())):
         session.note(f"Took torch.compile off {name}, to compile it block by block.")
     regions = survey.find_regions(model)
     for region in regions:
@@ -45,6 +45,17 @@ def uninstall(model: nn.Module) -> None:
         for table, key in _forward_slots(module):
             if isinstance(table[key], Runner):
                 table[key] = type(module).forward.__get__(module)
+
+
+def _unwrap_children(model: nn.Module) -> int:
+    """Undo `blocks[i] = torch.compile(blocks[i])`. Returns how many there were."""
+    count = 0
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if (inner := _torch.unwrap_compiled(child)) is not child:
+                setattr(parent, name, inner)
+                count += 1
+    return count
 
 
 def _set_innermost_forward(module: nn.Module, runner: Runner) -> bool:

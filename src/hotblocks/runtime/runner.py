@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hotblocks import _torch
 from hotblocks.compiler import environment
 from hotblocks.compiler.backends import resolve_backend
 from hotblocks.compiler.block import Block
@@ -17,7 +18,7 @@ from hotblocks.compiler.call import Call, as_real
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.rehearsal import Rehearsal
 from hotblocks.compiler.request import Request
-from hotblocks.errors import CannotCompileError
+from hotblocks.errors import CannotCompileError, first_line
 from hotblocks.runtime.session import Session
 
 _MOST_REMEMBERED_CALLS = 256
@@ -42,8 +43,12 @@ class Runner:
         return type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # an outer torch.compile or export wants the block's own code
+        # An outer torch.compile, export or transform cannot see into compiled code, so it gets the block's own.
+        if torch.compiler.is_dynamo_compiling():
             return type(self.module).forward(self.module, *args, **kwargs)
+        if _torch.is_being_traced():
+            self.session.note("Blocks ran their own code while another tool was tracing or transforming the model.")
+            return self._forward(*args, **kwargs)
         rehearsal = None
         try:
             block, weights = self._current_block()
@@ -70,7 +75,10 @@ class Runner:
         block = self._block
         weights = block.current_weights() if block else None
         if block is None or weights is None:
-            block = Block(self.module)
+            try:
+                block = Block(self.module)
+            except Exception as error:  # reading attributes runs their owners' code
+                raise CannotCompileError(f"its attributes could not be read ({first_line(error)})") from error
             self._graphs, self._block = {}, block
             weights = block.weights()
         if block.obstacle:

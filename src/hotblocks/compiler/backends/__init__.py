@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Protocol
 
@@ -27,5 +28,6 @@ BACKENDS: dict[str, Backend] = {"aoti": aoti, "inductor": inductor, "eager": eag
 def resolve_backend(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
-    # On CUDA, AOTInductor needs the toolkit's headers, which most users lack.
-    return "aoti" if device.type == "cpu" else "inductor"
+    # On CUDA, AOTInductor needs the toolkit's headers, which most users lack. On Windows, a folder cannot be renamed
+    # into the store while a library in it is loaded.
+    return "aoti" if device.type == "cpu" and sys.platform != "win32" else "inductor"

@@ -37,8 +37,12 @@ def is_cpu_float32(*nodes: Any) -> bool:
 def emit(before: fx.Node, compute: Callable[..., Any], *operands: Any) -> Any:
     """Add the operations that `compute` performs on `operands`. Nodes go in, and nodes come out."""
     tracer = fx.proxy.GraphAppendingTracer(before.graph)
+
+    def as_proxy(node: fx.Node) -> Any:
+        return fx.Proxy(node, tracer)
+
     with before.graph.inserting_before(before):
-        result = compute(*fx.node.map_arg(operands, lambda node: fx.Proxy(node, tracer)))
+        result = compute(*fx.node.map_arg(operands, as_proxy))
     return fx.node.map_aggregate(result, lambda value: value.node if isinstance(value, fx.Proxy) else value)
 
 

@@ -1,0 +1,51 @@
+# Each target first sets up $(VENV). To use an environment that already has the dependencies, pass PYTHON=its-python.
+VENV ?= .venv
+ifeq ($(origin PYTHON),command line)
+export PYTHONPATH := src:$(PYTHONPATH)
+else
+PYTHON := $(VENV)/bin/python
+SETUP := $(VENV)/installed
+endif
+
+.PHONY: demo test lint gpu-test gpu-bench
+
+# The revision is pinned so that the pictures are always those in the README.
+demo: $(SETUP)
+	$(PYTHON) -m hotblocks generate google/ddpm-cifar10-32 --revision 267b167dc01f0e4e61923ea244e8b988f84deb80 \
+		--scheduler ddim --steps 25 --batch 16 --seed 0 --output out/
+
+test: $(SETUP)
+	$(PYTHON) -m pytest -m "not gpu"
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+$(VENV)/installed: pyproject.toml
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -e ".[dev]"
+	touch $@
+
+# The GPU targets run in parts that are sized to take under 10 minutes each. PARTS picks some.
+
+gpu-test: PARTS ?= cuda_graphs pipelines
+gpu-test: $(SETUP)
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no CUDA device.')"
+	status=0; for part in $(PARTS); do $(PYTHON) -m pytest -m gpu tests/test_$$part.py || status=1; done; exit $$status
+
+# A part is one workload against one peer. Whole-model compile time grows with depth, so the transformers are shortened.
+PEERS := compile compile-reduce-overhead compile-max-autotune repeated-blocks
+SIZE_sd_unet := --batch 1
+SIZE_flux := --height 1024 --width 1024 --layers 4
+SIZE_qwen_image := --height 1024 --width 1024 --layers 8
+RESULTS ?= out/gpu-bench
+
+gpu-bench: PARTS ?= $(foreach workload,sd_unet flux qwen_image,$(addprefix $(workload)/,$(PEERS)))
+gpu-bench: $(SETUP)
+	mkdir -p $(RESULTS)
+	$(MAKE) --keep-going $(addprefix gpu-bench/,$(PARTS))
+
+gpu-bench/%:
+	$(PYTHON) -m hotblocks bench $(*D) $(SIZE_$(*D)) --device cuda --peers $(*F),hotblocks \
+		--output $(RESULTS)/$(*D)-$(*F).json --overwrite
