@@ -147,6 +147,7 @@ def test_a_number_that_keeps_changing_stops_compiling(store):
         for step in range(MOST_SCALAR_VARIANTS + 3):
             assert_matches(model(tokens(), step / 2), twin(tokens(), step / 2))
     assert counts(model) == (MOST_SCALAR_VARIANTS, 0)
+    assert "has a new value" in hotblocks.report(model).graphs[1].reason
 
 
 def test_gradients_are_eagers():

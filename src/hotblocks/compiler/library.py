@@ -56,7 +56,7 @@ class Library:
         self.obtained: list[Obtained] = []
         self._by_key: dict[tuple[str, str], list[Obtained]] = defaultdict(list)
         self._failures: dict[tuple[str, str], str] = {}
-        self._scalar_variants: dict[Any, set[tuple[str, ...]]] = {}
+        self._scalar_variants: dict[Any, dict[Any, set[tuple[str, ...]]]] = defaultdict(dict)
 
     def graph_for(self, request: Request) -> Graph:
         key = (request.key, request.block.code.digest)
@@ -91,7 +91,7 @@ class Library:
                 search = _search(shelf, request)
                 if (graph := search.graph) is None:
                     reason = self._explain_miss(search, request)
-                    with _progress(f"Compiling {request.name}: {reason}"), shelf.draft() as draft:
+                    with _progress(f"Compiling {request.name} ({reason})"), shelf.draft() as draft:
                         graph, facts = build(request, draft)
                         self._publish(shelf, draft, facts)
         return Obtained(graph, request.backend, time.perf_counter() - start, reason)
@@ -100,7 +100,7 @@ class Library:
         if lacking := BACKENDS[request.backend].why_unusable(request.device):
             raise CannotCompileError(lacking)
         call = request.call
-        seen = self._scalar_variants.setdefault((request.block.key, call.form, call.shapes), set())
+        seen = self._scalar_variants[request.block.key, call.form].setdefault(call.shapes, set())
         if call.scalars not in seen and len(seen) >= MOST_SCALAR_VARIANTS:
             raise CannotCompileError(
                 f"a Python number or string among its arguments has had over {MOST_SCALAR_VARIANTS} values, "
@@ -134,6 +134,8 @@ class Library:
         if search.stale:
             self._notify(f"Rebuilding the stored graph of {request.name}: {search.stale}.")
             return search.stale
+        if len(set().union(*self._scalar_variants[request.block.key, request.call.form].values())) > 1:
+            return "a Python number or string among its arguments has a new value"
         return "not in the store yet"
 
     def _publish(self, shelf: Shelf, draft: Path, facts: dict[str, Any]) -> None:
@@ -184,4 +186,4 @@ def _progress(message: str) -> Iterator[None]:
     try:
         yield
     finally:
-        _log.info("%s (%.0f s)", message, time.perf_counter() - start, extra={"phase": "end"})
+        _log.info("That took %.0f s.", time.perf_counter() - start, extra={"phase": "end"})
