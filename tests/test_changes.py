@@ -1,6 +1,9 @@
 """A graph is used only for the block, the code and the call that it is right for."""
 
+import argparse
+import contextvars
 import copy
+import functools
 import io
 import sys
 import threading
@@ -13,6 +16,7 @@ import torch
 import toy_models
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_pipelines import build
 from torch import nn
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
 
@@ -22,6 +26,9 @@ from hotblocks.compiler.backends import eager as eager_backend
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:Rebuilding the stored graph")]
 OFFSET = 1.0
+CONTEXT = contextvars.ContextVar("shift")
+LOCAL = threading.local()
+LOCAL.k = 0.0
 SETTINGS = {"factor": 2.0}
 
 
@@ -64,7 +71,9 @@ def test_a_change_to_the_model_takes_effect(change):
         lambda patch: patch.setitem(SETTINGS, "factor", 3.0),
         lambda patch: patch.setattr(sys.modules[__name__], "helper", lambda x: -x),
         lambda patch: patch.setattr(toy_models.Block, "forward", lambda self, x: self.linear(x)),
+        lambda patch: patch.setattr(helper, "__code__", (lambda x: x * 5).__code__),
         lambda patch: patch.setattr(torch, "tanh", lambda x: x.sigmoid()),
+        lambda patch: patch.setattr(torch, "tanh", functools.wraps(torch.tanh)(lambda x: x.cos())),
     ],
 )
 def test_a_change_to_the_code_takes_effect(change, fresh_model, monkeypatch):
@@ -85,14 +94,31 @@ class Slotted:
     __slots__ = ("factor",)
 
 
+def enclosed(shift):
+    def set_shift(value):
+        nonlocal shift
+        shift = value
+
+    return lambda x: x + shift, set_shift
+
+
 class HoldsObjects(Block):
     def __init__(self, index):
         super().__init__()
         self.slotted, self.array, self.activations = Slotted(), np.ones(2), [nn.LeakyReLU(0.1)]
         self.slotted.factor = 1.0
+        self.args, self.numbers = argparse.Namespace(shift=0.0), [torch.tensor(0.0), torch.zeros(1)]
+        self.shift, self.set_shift = enclosed(0.0)
 
     def forward(self, x):
-        return self.activations[0](super().forward(x)) * self.slotted.factor * float(self.array[0])
+        x = (
+            self.shift(self.activations[0](x))
+            + self.args.shift
+            + self.numbers[0].item()
+            + len(self.numbers[1])
+            + CONTEXT.get(0.0)
+        )
+        return super().forward(x) * self.slotted.factor * float(self.array[0]) + vars(LOCAL)["k"]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +127,12 @@ class HoldsObjects(Block):
         (Inherits, lambda block, patch: patch.setattr(Inherits, "forward", lambda self, x: -x, raising=False)),
         (Block, lambda block, patch: setattr(block, "__class__", UsesGlobals)),
         (HoldsObjects, lambda block, patch: setattr(block.slotted, "factor", 2.0)),
+        (HoldsObjects, lambda block, patch: setattr(block.args, "shift", 2.0)),
+        (HoldsObjects, lambda block, patch: block.numbers[0].fill_(2.0)),
+        (HoldsObjects, lambda block, patch: block.numbers.__setitem__(1, torch.zeros(3))),
+        (HoldsObjects, lambda block, patch: block.set_shift(2.0)),
+        (HoldsObjects, lambda block, patch: CONTEXT.set(CONTEXT.get(0.0) + 1)),
+        (HoldsObjects, lambda block, patch: patch.setattr(LOCAL, "k", 2.0)),
         (HoldsObjects, lambda block, patch: block.array.fill(2.0)),
         (HoldsObjects, lambda block, patch: setattr(block.activations[0], "negative_slope", 0.9)),
     ],
@@ -123,6 +155,38 @@ def test_blocks_share_a_graph_unless_they_read_an_attribute_that_differs(store):
         model, twin = with_twin(Stack(block), strict=True)
         assert_matches(model(tokens()), twin(tokens()))
         assert counts(model) == (graphs, 0)
+
+
+@pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")
+@pytest.mark.parametrize("kind", ["closures", "classes"])
+def test_blocks_that_differ_only_in_where_a_definition_sits_get_their_own_graphs(kind, store):
+    def scaled(factor):
+        class Scale(nn.Module):
+            def forward(self, x):
+                return x * factor
+
+        return Scale() if kind == "classes" else lambda x: x * factor
+
+    class Between(Block):
+        def __init__(self, index):
+            super().__init__()
+            self.before, self.after = scaled(1.0 + index % 2), scaled(2.0 - index % 2)
+
+        def forward(self, x):
+            return self.after(super().forward(self.before(x)))
+
+    model, twin = with_twin(Stack(Between, depth=4), strict=True)
+    assert_matches(model(tokens()), twin(tokens()))
+    assert counts(model) == (2, 0)
+
+
+def test_an_edit_to_a_diffusers_config_takes_effect():
+    unet, eager = hotblocks.optimize(build("ddpm").unet, backend="eager", strict=True), build("ddpm").unet
+    sample = torch.randn(2, 3, 16, 16)
+    before = unet(sample, 1).sample
+    unet.config.center_input_sample = eager.config.center_input_sample = True
+    assert not torch.allclose(eager(sample, 1).sample, before, atol=1e-3)
+    assert_matches(unet(sample, 1).sample, eager(sample, 1).sample)
 
 
 class Attends(Block):
@@ -264,11 +328,11 @@ def test_transforms_see_the_blocks_own_code():
 
 
 def test_a_guard_that_the_back_end_adds_is_kept(store, monkeypatch):
-    build = eager_backend.build
+    build_anything = eager_backend.build
 
     def build_for_short_inputs(graph, folder, mode):
         bool(_torch.fake_inputs(graph)[-1].numel() < 100)  # as Inductor asks before it indexes with 32 bits
-        build(graph, folder, mode)
+        build_anything(graph, folder, mode)
 
     monkeypatch.setattr(eager_backend, "build", build_for_short_inputs)
     model, _ = with_twin(Stack(), strict=True)

@@ -1,5 +1,6 @@
 """CUDA graphs, on the simulated device and, marked `gpu`, on a real one."""
 
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
 import hotblocks
 from hotblocks import HotblocksWarning
 from hotblocks.runtime.accelerator import GRAPH_POOLS
-from hotblocks.runtime.cuda_graphs import MOST_SHAPES
+from hotblocks.runtime.cuda_graphs import MOST_CAPTURES_IN_A_ROW, MOST_SHAPES
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")]
 
@@ -59,8 +60,8 @@ def test_qwen_edit_with_two_images_true_cfg_and_max_autotune(device):
     # Had the second branch overwritten the first, the two would be equal, and this is the picture that would come.
     assert not np.allclose(picture(eager, true_cfg_scale=1.0, prompt="blurry, dark"), guided, atol=1e-3)
     assert sum(counts(pipe)) == 1
-    # Four blocks, two prompt lengths, three steps. The first call at each length runs directly.
-    assert (graphs(pipe)["captures"], graphs(pipe)["replays"]) == (4 * 2, 4 * 2 * 3 - 2)
+    # Four blocks, two prompt lengths, three steps. The first step runs directly.
+    assert (graphs(pipe)["captures"], graphs(pipe)["replays"]) == (4 * 2, 4 * 2 * 2)
 
 
 def test_a_unet_replays_by_default(device):
@@ -76,23 +77,42 @@ def test_outputs_belong_to_the_caller(device):
     outputs = [model(x) for x in inputs]
     for x, output in zip(inputs, outputs, strict=True):
         assert_matches(output, twin(x))
-    assert graphs(model)["replays"] == 11
+    assert graphs(model)["replays"] == 3 * 3
 
 
-def test_memory_stays_bounded_over_many_shapes_and_blocks(device):
-    def held():
-        return torch.cuda.memory_reserved() if device == "cuda" else len(LIVE_POOLS)
-
-    model, twin = with_twin(Stack(depth=6).to(device), cuda_graphs=True)
+@pytest.mark.parametrize(
+    ("model", "make_input", "sizes"),
+    [
+        (Stack(depth=6), tokens, 30),
+        (torch.nn.Conv1d(2, 2, 3, padding=1), lambda length: torch.ones(1, 2, length), 3 * MOST_SHAPES),
+    ],
+    ids=["one graph", "a graph a size"],
+)
+def test_memory_stays_bounded_over_many_shapes(device, model, make_input, sizes):
+    model, twin = with_twin(copy.deepcopy(model).to(device), cuda_graphs=True)
     gc.collect()  # the pools of earlier tests
-    after = []
-    for length in range(40, 2, -1):
-        x = tokens(length).to(device)
-        assert_matches(model(x), twin(x))
-        after.append(held())
-    assert max(after) <= max(after[: 2 * MOST_SHAPES])
-    assert graphs(model)["evictions"] == 38 - MOST_SHAPES
-    assert graphs(model)["buffer_bytes"] == sum(2 * tokens(length).nbytes for length in range(3, 3 + MOST_SHAPES))
+    held = []
+    for length in range(sizes + 1, 1, -1):
+        x = make_input(length).to(device)
+        for _ in range(2):
+            assert_matches(model(x), twin(x))
+        held.append(torch.cuda.memory_reserved() if device == "cuda" else len(LIVE_POOLS))
+    assert max(held) <= max(held[: 2 * MOST_SHAPES])
+    assert graphs(model)["evictions"] == graphs(model)["captures"] * (sizes - MOST_SHAPES) // sizes > 0
+    # One input and one output for each shape that is kept, however many blocks there are.
+    kept = range(2, 2 + MOST_SHAPES)
+    assert graphs(model)["buffer_bytes"] == sum(2 * make_input(length).nbytes for length in kept)
+
+
+def test_weights_that_move_at_each_call_are_not_captured_for_ever(device):
+    model, twin = with_twin(Stack(depth=1).to(device), cuda_graphs=True)
+    x, weight, places = tokens().to(device), model.blocks[0].linear.weight, []
+    with pytest.warns(HotblocksWarning, match="its weights move between calls"):
+        for _ in range(10):
+            places.append(weight.data)
+            weight.data = weight.data.clone()
+            assert_matches(model(x), twin(x))
+    assert graphs(model)["captures"] == MOST_CAPTURES_IN_A_ROW
 
 
 def test_weights_that_move_or_change_take_effect(device):
@@ -135,7 +155,8 @@ def test_a_failed_capture_is_reported_and_the_block_still_runs(simulated, monkey
     monkeypatch.setattr(SimulatedPool, "capture", refuse)
     model, twin = with_twin(Stack(), cuda_graphs=True)
     with pytest.warns(HotblocksWarning, match="not permitted") as caught:
-        assert_matches(model(tokens()), twin(tokens()))
+        for _ in range(3):
+            assert_matches(model(tokens()), twin(tokens()))
     assert len(caught) == 1
 
 
@@ -152,7 +173,7 @@ def test_a_failed_capture_is_reported_and_the_block_still_runs(simulated, monkey
 )
 def test_when_graphs_are_on(simulated, options, length, captured):
     model, _ = with_twin(Stack(), **options)
-    model(tokens(length))
+    model(tokens(length)), model(tokens(length))
     assert (graphs(model)["captures"] > 0) == captured
 
 

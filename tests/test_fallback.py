@@ -14,6 +14,7 @@ from toy_models import WIDTH, Block, Stack, assert_matches, counts, tokens, with
 import hotblocks
 from hotblocks import HotblocksError, HotblocksWarning
 from hotblocks.compiler.library import MOST_SCALAR_VARIANTS
+from hotblocks.runtime.churn import MOST_CHANGES
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 OUTSIDE = torch.ones(WIDTH)
@@ -148,6 +149,26 @@ def test_a_number_that_keeps_changing_stops_compiling(store):
             assert_matches(model(tokens(), step / 2), twin(tokens(), step / 2))
     assert counts(model) == (MOST_SCALAR_VARIANTS, 0)
     assert "has a new value" in hotblocks.report(model).graphs[1].reason
+
+
+def test_an_attribute_that_keeps_changing_stops_compiling_until_it_settles(store):
+    model, twin = with_twin(Stack(depth=1))
+    with pytest.warns(HotblocksWarning, match="its attribute gain keeps changing"):
+        for step in range(10):
+            model.blocks[0].gain = twin.blocks[0].gain = step / 4
+            for _ in range(2):
+                assert_matches(model(tokens()), twin(tokens()))
+    assert counts(model) == (MOST_CHANGES, 0)
+    assert_matches(model(tokens()), twin(tokens()))
+    assert counts(model) == (MOST_CHANGES + 1, 0)
+
+
+def test_a_block_that_is_not_entered_by_forward_is_listed():
+    model, _ = with_twin(Stack(depth=2))
+    model.blocks[0](tokens())
+    model.blocks[1].linear(tokens())
+    assert hotblocks.report(model).not_called == ["Stack.blocks.1"]
+    assert "Stack.blocks.1: `forward` has not been called" in str(hotblocks.report(model))
 
 
 def test_gradients_are_eagers():

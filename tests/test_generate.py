@@ -256,7 +256,7 @@ def test_ddim_pipeline_takes_no_other_scheduler(command, saved):
     ("name", "flags", "notice"),
     [
         ("flux", ["--negative-prompt", "x"], "--negative-prompt has no effect"),
-        ("flux", ["--true-cfg-scale", 4], "--true-cfg-scale 4 has no effect"),
+        ("flux", ["--true-cfg-scale", 4], "(--true-cfg-scale 4) is off"),
         ("sd", ["--negative-prompt", "x", "--guidance-scale", 1], "--negative-prompt has no effect"),
         ("sd", ["--prompt", "long " * 30], "truncated"),
     ],

@@ -81,6 +81,7 @@ def report(model: Any) -> Report:
         load_seconds=float(sum(loaded)),
         graphs=graphs,
         eager=eager,
+        not_called=[name for session in sessions for name in session.not_called],
         cuda_graphs=dict(cuda_graphs),
         notes=list(dict.fromkeys(note for session in sessions for note in session.notes)),
     )

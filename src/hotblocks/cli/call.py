@@ -109,7 +109,7 @@ class Call:
                 notices.append("--negative-prompt has no effect unless --true-cfg-scale is above 1.")
             if true_scale > 1 and self.value("negative_prompt") is None:
                 notices.append(
-                    f'--true-cfg-scale {true_scale:g} has no effect without --negative-prompt (" " will do).'
+                    f'Guidance (--true-cfg-scale {true_scale:g}) is off without --negative-prompt (" " will do).'
                 )
         elif negative and (scale := self.value("guidance_scale")) is not None and scale <= 1:
             notices.append("--negative-prompt has no effect on most models unless --guidance-scale is above 1.")

@@ -38,7 +38,7 @@ class Destination:
         kind = mimetypes.guess_type(path.name)[0] or ""
         is_media = kind.startswith(("image/", "video/")) or path.suffix.lower() in (".webp", ".avif", ".mkv")
         if output.endswith(("/", os.sep)) or os.path.isdir(path) or not is_media:
-            check_writable(path / "probe", overwrite=True)
+            check_writable(path / "image-0000.png", overwrite=True)
             return cls(path, (), overwrite)
         if path.suffix.lower() not in (".png", ".mp4"):
             raise HotblocksError(f"Cannot write {path.suffix} files. Give --output a folder, or a .png or .mp4 name.")

@@ -33,14 +33,14 @@ class Block:
         speller = Speller(self._watch)
         facts = [f"{path}:{speller.spell(type(layer))}" for path, layer in self._modules]
         facts += [f"{path}.{name}:{layout}" for (path, name), layout in zip(self._slots, self._layouts, strict=True)]
-        attributes: dict[str, str] = {}
+        self.attributes: dict[str, str] = {}
         known = 0
         while known != len(speller.definitions):
             known = len(speller.definitions)
             self.code = read_code(frozenset(speller.definitions))
             if not self.obstacle:
-                self._spell_attributes(speller, attributes)
-        self.key = digest([*facts, *(f"{name}={text}" for name, text in sorted(attributes.items()))])
+                self._spell_attributes(speller)
+        self.key = digest([*facts, *(f"{name}={text}" for name, text in sorted(self.attributes.items()))])
 
     def weights(self) -> list[Tensor]:
         """The tensors that the module holds right now. Nothing is copied, so a write to them always takes effect."""
@@ -108,18 +108,26 @@ class Block:
                 return f"{where} is a {type(weight).__name__} on {weight.device}, not a plain tensor with values"
         return None
 
-    def _spell_attributes(self, speller: Speller, attributes: dict[str, str]) -> None:
+    def _spell_attributes(self, speller: Speller) -> None:
         for path, layer in self._modules:
             for name, value in vars(layer).items():
                 if name in _torch.MODULE_BOOKKEEPING or name in OUTSIDE or isinstance(value, Tensor):
                     continue
-                if f"{path}.{name}" not in attributes and self._matters(name, value):
-                    attributes[f"{path}.{name}"] = speller.spell(value) if name != "_internal_dict" else ""
-            # diffusers' config, as JSON because a tuple comes back from a checkpoint as a list.
-            config = vars(layer).get("_internal_dict", {})
-            read = {key: value for key, value in config.items() if key[0] != "_" and self._matters(key, value)}
-            if read:
-                attributes[f"{path}.config"] = json.dumps(read, sort_keys=True, default=speller.spell)
+                label = f"{path}.{name}".lstrip(".")
+                if name == "_internal_dict":
+                    self.attributes[f"{path}.config".lstrip(".")] = self._spell_config(speller, value)
+                elif label not in self.attributes and self._matters(name, value):
+                    self.attributes[label] = speller.spell(value)
+
+    def _spell_config(self, speller: Speller, config: dict[str, Any]) -> str:
+        """diffusers' config holds each setting twice, as an item and as an attribute, and either can be assigned."""
+        speller.spell(config)  # to watch it
+        settings = [
+            {key: value for key, value in table.items() if key[0] != "_" and self._matters(key, value)}
+            for table in (config, getattr(config, "__dict__", {}))
+        ]
+        # As JSON, because a tuple comes back from a checkpoint as a list.
+        return json.dumps(settings, sort_keys=True, default=speller.spell)
 
     def _matters(self, name: str, value: Any) -> bool:
         """An index, a label or a record of arguments that no code names must not stop blocks from sharing a graph."""

@@ -20,7 +20,7 @@ from typing import Any
 from torch import nn
 
 from hotblocks.compiler.environment import LIBRARIES
-from hotblocks.compiler.values import Speller, digest, is_versioned, qualified_name
+from hotblocks.compiler.values import Speller, digest, is_versioned, is_versioned_code, nested_code, qualified_name
 from hotblocks.compiler.watch import Watch
 
 # Methods that Python calls without their name appearing anywhere.
@@ -53,24 +53,26 @@ class _Reader:
         self.speller = Speller(self.watch)
         self.names = set(_IMPLICIT)
         self.facts: set[str] = set()
-        self.classes: set[type] = set()
+        self.classes: dict[type, None] = {}
         self.visited: set[Any] = set()
 
     def read(self, definitions: frozenset[Any]) -> Code:
-        self.speller.definitions.update(dict.fromkeys(definitions))
-        # A method brings in names, and a name brings in methods of any class met so far.
+        for definition in sorted(definitions, key=qualified_name):
+            self.speller.spell(definition)
+        # A method brings in names, and a name brings in methods of any class met so far. The order is fixed, since
+        # the text of two closures that enclose each other depends on it.
         count = -1
         while count != len(self.visited):
             count = len(self.visited)
             for definition in list(self.speller.definitions):
                 if isinstance(definition, type):
-                    self.classes.update(filter(_is_worth_reading, definition.__mro__))
-                elif not is_versioned(definition.__globals__.get("__name__")) or _wraps_other_code(definition):
+                    self.classes.update(dict.fromkeys(filter(_is_worth_reading, definition.__mro__)))
+                elif not is_versioned_code(definition):
                     self._read_function(definition)
             for owner in list(self.classes):
                 if self._is_new(owner):
                     self.watch.add_measure(len, vars(owner))  # a method added later hides an inherited one
-                for name in self.names & vars(owner).keys():
+                for name in sorted(self.names & vars(owner).keys()):
                     self._read_member(owner, name)
         return Code(digest(sorted(self.facts)), frozenset(self.names), self.watch)
 
@@ -93,18 +95,12 @@ class _Reader:
     def _read_function(self, function: types.FunctionType) -> None:
         if not self._is_new(function):
             return
-        enclosed = []
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # a variable not yet assigned
-                enclosed.append(cell.cell_contents)
-        parts = [self.speller.spell((function.__defaults__, function.__kwdefaults__, tuple(enclosed)))]
-        for code in _nested_code(function.__code__):
-            constants = tuple(constant for constant in code.co_consts if not isinstance(constant, types.CodeType))
-            parts += [code.co_code.hex(), *code.co_names, *code.co_varnames, self.speller.spell(constants)]
-            self.names.update(code.co_names, (text for text in constants if isinstance(text, str)))
+        parts = [self.speller.spell(function)]
+        for code in nested_code(function.__code__):
+            self.names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
             self._read_globals(function.__globals__, code.co_names, set())
             parts += _sources_imported_inside(code, function.__globals__)
-        self.facts.add(f"{qualified_name(function)}:{digest(parts)}")
+        self.facts.add(digest(parts))
 
     def _read_globals(self, table: Mapping[str, Any], names: tuple[str, ...], entered: set[int]) -> None:
         entered.add(id(table))
@@ -119,24 +115,12 @@ class _Reader:
             elif (callable(value) or not is_versioned(module_name)) and self._is_new((id(table), name)):
                 self.watch.add_entry(table, name)
                 # Of torch and Python, only what somebody has replaced is news.
-                if not is_versioned(module_name) or not is_versioned(getattr(value, "__module__", None)):
+                if not is_versioned(module_name) or not is_versioned_code(value):
                     self.facts.add(f"{module_name}.{name}={self.speller.spell(value)}")
 
 
 def _is_worth_reading(owner: type) -> bool:
     return not is_versioned(owner.__module__) or (issubclass(owner, nn.Module) and owner is not nn.Module)
-
-
-def _wraps_other_code(function: types.FunctionType) -> bool:
-    """A decorator's wrapper, such as `torch.no_grad()` makes, takes the name of the function that it encloses."""
-    return not is_versioned(function.__module__)
-
-
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested_code(constant)
 
 
 def _sources_imported_inside(code: types.CodeType, table: Mapping[str, Any]) -> Iterator[str]:

@@ -68,7 +68,8 @@ class Library:
                 try:
                     found = self._obtain(request)
                 except CannotCompileError as error:
-                    self._failures[key] = str(error)
+                    if not request.why_not_now:
+                        self._failures[key] = str(error)
                     raise
                 self._by_key[key].append(found)
                 self.obtained.append(found)
@@ -97,8 +98,8 @@ class Library:
         return Obtained(graph, request.backend, time.perf_counter() - start, reason)
 
     def _check_worth_building(self, request: Request) -> None:
-        if lacking := BACKENDS[request.backend].why_unusable(request.device):
-            raise CannotCompileError(lacking)
+        if reason := request.why_not_now or BACKENDS[request.backend].why_unusable(request.device):
+            raise CannotCompileError(reason)
         call = request.call
         seen = self._scalar_variants[request.block.key, call.form].setdefault(call.shapes, set())
         if call.scalars not in seen and len(seen) >= MOST_SCALAR_VARIANTS:
@@ -183,7 +184,9 @@ def _temporary_store() -> Path:
 def _progress(message: str) -> Iterator[None]:
     start = time.perf_counter()
     _log.info("%s", message, extra={"phase": "start"})
+    outcome = "Stopped after"
     try:
         yield
+        outcome = "That took"
     finally:
-        _log.info("That took %.0f s.", time.perf_counter() - start, extra={"phase": "end"})
+        _log.info("%s %.0f s.", outcome, time.perf_counter() - start, extra={"phase": "end"})

@@ -24,6 +24,7 @@ class Request:
     backend: str
     mode: str
     rehearsal: Rehearsal
+    why_not_now: str | None  # A graph that exists may be used, but a new one would be wasted.
 
     @property
     def key(self) -> str:

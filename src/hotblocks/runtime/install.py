@@ -30,6 +30,7 @@ def install(model: nn.Module, name: str, options: Options) -> Session:
         runner = Runner(region.module, f"{name}.{region.path}".rstrip("."), region.symbolic, session)
         if not _set_innermost_forward(region.module, runner):
             reason = "its `forward` was replaced by other code. Override it in a subclass instead"
+            del session.not_called[runner.name]
             session.fall_back(runner.name, type(region.module).__name__, reason)
     if regions[0].path:
         share = survey.count_weights(region.module for region in regions) / max(survey.count_weights([model]), 1)

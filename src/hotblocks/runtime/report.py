@@ -38,6 +38,7 @@ class Report:
     load_seconds: float
     graphs: list[GraphRecord] = field(default_factory=list)
     eager: list[EagerRecord] = field(default_factory=list)
+    not_called: list[str] = field(default_factory=list)
     cuda_graphs: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -51,12 +52,18 @@ class Report:
         ]
         for graph in self.graphs:
             label = "compiled" if graph.source == "compiled" else "loaded"
-            details = [graph.backend, *graph.rewrites]
+            details = [f"{graph.backend} back end", *graph.rewrites]
             because = f": {graph.reason}" if graph.reason else ""
             lines.append(f"  {label:9}{graph.name} ({', '.join(details)}){because}")
         lines += [f"  {'eager':9}{record.name}: {record.reason}" for record in self.eager]
+        if self.not_called:
+            lines.append(f"  {'unused':9}{summarise(self.not_called)}: `forward` has not been called, so not compiled")
         if self.cuda_graphs.get("captures"):
             graphs = self.cuda_graphs
             lines.append(f"  CUDA graphs: {graphs['captures']} captured, {graphs['replays']} replays")
         lines += [f"  {'note':9}{note}" for note in self.notes]
         return "\n".join(lines)
+
+
+def summarise(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

@@ -19,6 +19,7 @@ from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.rehearsal import Rehearsal
 from hotblocks.compiler.request import Request
 from hotblocks.errors import CannotCompileError, first_line
+from hotblocks.runtime.churn import Churn
 from hotblocks.runtime.session import Session
 
 _MOST_REMEMBERED_CALLS = 256
@@ -29,6 +30,8 @@ class Runner:
         self.module, self.name, self.symbolic, self.session = module, name, symbolic, session
         self._block: Block | None = None
         self._graphs: dict[Hashable, Graph] = {}
+        self._churn = Churn()
+        session.not_called[name] = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.module, self.name, self.symbolic, self.session)
@@ -49,6 +52,7 @@ class Runner:
         if _torch.is_being_traced():
             self.session.note("Blocks ran their own code while another tool was tracing or transforming the model.")
             return self._forward(*args, **kwargs)
+        self.session.not_called.pop(self.name, None)
         rehearsal = None
         try:
             block, weights = self._current_block()
@@ -79,8 +83,11 @@ class Runner:
                 block = Block(self.module)
             except Exception as error:  # reading attributes runs their owners' code
                 raise CannotCompileError(f"its attributes could not be read ({first_line(error)})") from error
+            if self._block:
+                self._churn.count_change(self._block, block)
             self._graphs, self._block = {}, block
             weights = block.weights()
+        self._churn.count_call()
         if block.obstacle:
             raise CannotCompileError(block.obstacle)
         return block, weights
@@ -88,8 +95,10 @@ class Runner:
     def _find_graph(self, block: Block, call: Call, device: torch.device, rehearsal: Rehearsal) -> Graph:
         session = self.session
         backend = resolve_backend(session.options.backend, device)
-        request = Request(self.name, block, call, device, self.symbolic, backend, session.compile_mode, rehearsal)
-        return session.library.graph_for(request)
+        mode, why_not_now = session.compile_mode, self._churn.why_not_compile()
+        return session.library.graph_for(
+            Request(self.name, block, call, device, self.symbolic, backend, mode, rehearsal, why_not_now)
+        )
 
     def _run(self, graph: Graph, weights: list[Tensor], call: Call, device: torch.device) -> Any:
         weights = list(map(as_real, weights))

@@ -13,7 +13,7 @@ from hotblocks.errors import HotblocksError, HotblocksWarning
 from hotblocks.options import Options
 from hotblocks.runtime.accelerator import GRAPH_POOLS
 from hotblocks.runtime.cuda_graphs import CudaGraphs
-from hotblocks.runtime.report import EagerRecord, GraphRecord
+from hotblocks.runtime.report import EagerRecord, GraphRecord, summarise
 
 # On a GPU, these modes mean CUDA graphs, which are ours to capture. What is left of each is for the back end.
 _GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -29,6 +29,7 @@ class Session:
         self.options = options
         self.compile_mode = _GRAPH_MODES.get(options.mode, options.mode)
         self.notes: dict[str, None] = {}
+        self.not_called: dict[str, None] = {}
         self._eager: dict[str, dict[str, None]] = defaultdict(dict)
         self.library.forget_failures()
         wanted = options.cuda_graphs
@@ -68,12 +69,12 @@ class Session:
             warnings.warn(f"{name} ({kind}) runs eager: {reason}.", HotblocksWarning, stacklevel=2)
 
     def eager_records(self) -> list[EagerRecord]:
-        return [EagerRecord(_summary(list(names)), reason, by_design=False) for reason, names in self._eager.items()]
+        return [EagerRecord(summarise(list(names)), reason, by_design=False) for reason, names in self._eager.items()]
 
     def graph_records(self) -> list[GraphRecord]:
         return [
             GraphRecord(
-                name=_summary(list(obtained.users)),
+                name=summarise(list(obtained.users)),
                 blocks=len(obtained.users),
                 backend=obtained.backend,
                 source="compiled" if obtained.why_compiled else "store",
@@ -83,7 +84,3 @@ class Session:
             )
             for obtained in self.library.obtained
         ]
-
-
-def _summary(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
