@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import os
 import signal
@@ -200,9 +201,13 @@ def test_a_failing_peer_leaves_the_other_rows(tmp_path, monkeypatch, capsys):
 @linux_only
 @pytest.mark.parametrize(("signal_name", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
 def test_nothing_outlives_the_command(signal_name, status, tmp_path):
-    command = [sys.executable, "-m", "hotblocks", *TINY_QWEN, "--peers=eager", "--rounds=10000"]
+    command = [sys.executable, "-m", "hotblocks", *TINY_QWEN, "--peers=eager", "--rounds=300"]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as parent:
+    # A shell ignores SIGINT in its background jobs, and children inherit that.
+    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with psutil.Popen(
+        command, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts
+    ) as parent:
         try:
             while not (workers := [child for child in parent.children() if str(tmp_path) in str(child.cmdline())]):
                 assert parent.poll() is None
@@ -210,7 +215,7 @@ def test_nothing_outlives_the_command(signal_name, status, tmp_path):
             time.sleep(0.2)
         finally:
             parent.send_signal(getattr(signal, signal_name))
-        assert "Traceback" not in parent.stderr.read()
+        assert "Traceback" not in parent.communicate(timeout=60)[1]
         assert parent.wait() == status
     _, alive = psutil.wait_procs(workers, timeout=3)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
