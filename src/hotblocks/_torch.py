@@ -108,6 +108,28 @@ def undo_compile_in_place(module: nn.Module) -> bool:
     return undone
 
 
+# Tensors
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_memory(subclass: type[Any], layout: Tensor, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(
+        subclass, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
+    )
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    declared = operator._schema.arguments
+    given = {**dict(zip((argument.name for argument in declared), args, strict=False)), **kwargs}
+    written = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    return pytree.tree_leaves([given.get(name) for name in written])
+
+
+def write_counts(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
 # Symbolic sizes
 
 

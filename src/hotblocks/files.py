@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Where hotblocks keeps its own files, and writing one so that it appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from hotblocks.errors import HotblocksError, first_line
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("HOTBLOCKS_CACHE") or platformdirs.user_cache_dir("hotblocks")).expanduser().absolute()
 
 
 @contextmanager

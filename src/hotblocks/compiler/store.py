@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import platformdirs
+
+from hotblocks.files import cache_folder
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -24,9 +25,8 @@ _UNFINISHED = "unfinished-"
 
 
 def store_folder() -> Path:
-    base = os.environ.get("HOTBLOCKS_CACHE") or platformdirs.user_cache_dir("hotblocks")
     # A folder of our own inside it, since the user's may be shared and is not ours to lock down.
-    return Path(base).expanduser().absolute() / "graphs"
+    return cache_folder() / "graphs"
 
 
 def make_private(folder: Path) -> None:

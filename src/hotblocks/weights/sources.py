@@ -1,0 +1,136 @@
+"""A source holds the values of one weight, flat, off the device. Its values never change."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import IO, Protocol
+
+import torch
+from torch import Tensor
+
+from hotblocks.errors import HotblocksError
+
+# Conversion goes this many elements at a time, so it needs no second copy of a weight.
+_CHUNK = 2**21
+
+
+class Source(Protocol):
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def read_into(self, target: Tensor, start: int = 0) -> None:
+        """Fill a flat CPU tensor of this dtype with the elements from `start` on."""
+
+
+def bytes_of(flat: Tensor) -> memoryview:
+    return flat.view(torch.uint8).numpy().data
+
+
+class OpenFile:
+    """Read, not mapped: a mapped file's pages count as memory, and its truncation kills the process."""
+
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        self.name = name
+        self._file = file
+        self._lock = threading.Lock()
+        weakref.finalize(self, file.close)
+
+    def read_into(self, target: memoryview, offset: int) -> None:
+        try:
+            with self._lock:
+                self._file.seek(offset)
+                while len(target) and (count := self._file.readinto(target)):  # type: ignore[attr-defined]
+                    target = target[count:]
+            self.check()
+        except OSError as error:
+            raise HotblocksError(f"Cannot read weights from {self.name}: {error.strerror}. Check the disk.") from None
+        if len(target):
+            raise HotblocksError(f"{self.name} ends before its weights do. Copy or download it again.")
+
+    def check(self) -> None:
+        """Raise if what was read cannot be trusted."""
+
+
+class WeightFile(OpenFile):
+    """A checkpoint's file. It stays open, so deleting it, or renaming another over it, does not affect the model."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(os.fspath(path), open(path, "rb", buffering=0))  # noqa: SIM115
+        self._stamp = self._current_stamp()
+
+    def check(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise HotblocksError(
+                f"{self.name} has changed since the model was loaded, and its weights are streamed from there. "
+                "Load the model again."
+            )
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True, eq=False)
+class FileSource:
+    file: OpenFile
+    offset: int
+    count: int
+    dtype: torch.dtype
+
+    def read_into(self, target: Tensor, start: int = 0) -> None:
+        if target.numel():
+            self.file.read_into(bytes_of(target), self.offset + start * self.dtype.itemsize)
+
+
+@dataclass(eq=False)
+class MemorySource:
+    values: Tensor  # may be exchanged for an equal tensor, as when it is pinned
+
+    @property
+    def count(self) -> int:
+        return self.values.numel()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    def read_into(self, target: Tensor, start: int = 0) -> None:
+        target.copy_(self.values[start : start + target.numel()])
+
+
+@dataclass(frozen=True, eq=False)
+class Converted:
+    original: Source
+    dtype: torch.dtype
+
+    @property
+    def count(self) -> int:
+        return self.original.count
+
+    def read_into(self, target: Tensor, start: int = 0) -> None:
+        scratch = torch.empty(min(target.numel(), _CHUNK), dtype=self.original.dtype, device="cpu")
+        for at in range(0, target.numel(), _CHUNK):
+            piece = target[at : at + _CHUNK]
+            self.original.read_into(scratch[: len(piece)], start + at)
+            piece.copy_(scratch[: len(piece)])
+
+
+def converted(source: Source, dtype: torch.dtype) -> Source:
+    # SDXL takes its VAE to float32 and back for each image, which must not add two conversions each time.
+    if isinstance(source, Converted) and source.dtype.is_floating_point:
+        narrow = source.original.dtype
+        if narrow in (torch.float16, torch.bfloat16, torch.float32) and source.dtype.itemsize > narrow.itemsize:
+            source = source.original
+    return source if source.dtype == dtype else Converted(source, dtype)
+
+
+def read(source: Source) -> Tensor:
+    values = torch.empty(source.count, dtype=source.dtype, device="cpu")
+    source.read_into(values)
+    return values

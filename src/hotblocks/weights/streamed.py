@@ -1,0 +1,194 @@
+"""What a module holds in place of a weight that is off the device."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotblocks import _torch
+from hotblocks._torch import pytree
+from hotblocks.errors import HotblocksError
+from hotblocks.weights import sources, spill
+from hotblocks.weights.sources import Source
+
+
+@dataclass(eq=False)
+class Cell:
+    """Stands for a storage: a weight and its views share one. A write gives it another source."""
+
+    source: Source
+
+
+class _Reads(threading.local):
+    largest = 0
+
+
+# The bytes of the largest weight that this thread's operations have read by themselves, since someone reset it.
+READS = _Reads()
+_SNAPSHOTS: weakref.WeakValueDictionary[Source, Tensor] = weakref.WeakValueDictionary()
+
+
+class StreamedTensor(Tensor):
+    """Has its weight's shape, dtype and device, and no memory.
+
+    An operation on it reads the values for just that operation, and a write, even through `.data` or a view, is kept.
+    So all that people do to a model's weights stays right. Blocks do not take this slow way: see `Unit`.
+    """
+
+    cell: Cell
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(cls, cell: Cell, layout: Tensor, device: torch.device) -> StreamedTensor:
+        with torch.inference_mode(False):
+            tensor = _torch.tensor_without_memory(cls, layout, device)
+        tensor.cell = cell
+        return tensor
+
+    @classmethod
+    def of(cls, source: Source, shape: Sequence[int]) -> StreamedTensor:
+        return cls(Cell(source), torch.empty(shape, dtype=source.dtype, device="meta"), torch.device("cpu"))
+
+    @classmethod
+    def holding(cls, tensor: Tensor, device: torch.device) -> StreamedTensor:
+        """One with the values and strides of another tensor, for a model that computes on `device`."""
+        layout = torch.empty_like(tensor, device="meta")
+        if isinstance(tensor, StreamedTensor):
+            if tensor.is_whole():
+                return cls(tensor.cell, layout, device)
+            tensor = tensor.read()
+        dense = tensor.detach() if layout.stride() == tensor.stride() else tensor.detach().clone()
+        return cls(Cell(spill.keep(dense.as_strided((dense.numel(),), (1,)), device)), layout, device)
+
+    def read(self) -> Tensor:
+        """A plain copy."""
+        return self._within(sources.read(self.cell.source).to(self.device))
+
+    def is_whole(self) -> bool:
+        """Whether it is all of its source, each element once."""
+        source, is_dense = self.cell.source, torch.empty_like(self._layout()).stride() == self.stride()
+        return is_dense and (self.numel(), self.dtype) == (source.count, source.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # Under inference_mode, `to`, `reshape` and the like arrive whole, and may or may not be views.
+        if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if torch.Tag.inplace_view in operator.tags:
+            raise HotblocksError(f"A streamed weight cannot take {operator}. Call hotblocks.restore first.")
+        first = args[0] if args else None
+        if isinstance(first, cls) and operator.is_view:
+            views = operator(first._layout(), *args[1:], **kwargs)
+            return pytree.tree_map_only(Tensor, lambda view: cls(first.cell, view, first.device), views)
+        if isinstance(first, cls) and operator is _torch.TO_COPY and first.is_whole():
+            layout, device = operator(first._layout(), **kwargs | {"device": "meta"}), kwargs.get("device")
+            if device is not None and device.type == "meta":
+                return layout
+            if layout.stride() == first.stride() and not kwargs.get("pin_memory"):
+                cell = Cell(sources.converted(first.cell.source, layout.dtype))
+                return cls(cell, layout, torch.empty(0, device=device or first.device).device)
+        return _run_on_values(operator, args, kwargs)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # The caller may go on to change its tensor, which must not reach some copies of the values and not others.
+        held = StreamedTensor.holding(value if isinstance(value, StreamedTensor) else value.clone(), value.device)
+        Tensor.data.__set__(self, held)  # type: ignore[attr-defined]
+        self.cell = held.cell
+
+    # These look at memory without an operation. Saving does, on the views that `state_dict` returns.
+
+    def data_ptr(self) -> int:
+        return 0 if isinstance(self, nn.Parameter) else self._snapshot().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return super().untyped_storage() if isinstance(self, nn.Parameter) else self._snapshot().untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"StreamedTensor({self.read()!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        cell = memo.setdefault(id(self.cell), Cell(self.cell.source))
+        return like(self, StreamedTensor(cell, self._layout(), self.device))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return like(self, self.read()).__reduce_ex__(protocol)
+
+    def _snapshot(self) -> Tensor:
+        """A plain copy that lives as long as this view does, and that the weight's other views share meanwhile."""
+        source = self.cell.source
+        self._flat = _SNAPSHOTS.get(source)
+        if self._flat is None:
+            self._flat = _SNAPSHOTS[source] = sources.read(source).to(self.device)
+        return self._within(self._flat)
+
+    def _layout(self) -> Tensor:
+        source = self.cell.source
+        return self._within(torch.empty(source.count, dtype=source.dtype, device="meta"))
+
+    def _within(self, flat: Tensor) -> Tensor:
+        return flat.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
+
+
+def _run_on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    flats: dict[Cell, Tensor] = {}
+    stand_ins: dict[int, StreamedTensor] = {}
+
+    def values(tensor: StreamedTensor) -> Tensor:
+        if tensor.cell not in flats:
+            flats[tensor.cell] = sources.read(tensor.cell.source).to(tensor.device)
+        plain = tensor._within(flats[tensor.cell])
+        stand_ins[id(plain)] = tensor
+        return plain
+
+    plain_args, plain_kwargs = pytree.tree_map_only(StreamedTensor, values, (args, kwargs))
+    READS.largest = max(READS.largest, sum(flat.nbytes for flat in flats.values()))
+    result = operator(*plain_args, **plain_kwargs)
+    for tensor in _torch.written_arguments(operator, args, kwargs):
+        if isinstance(tensor, StreamedTensor):
+            tensor.cell.source = spill.keep(flats[tensor.cell], tensor.device)
+    return pytree.tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
+
+
+def like(old: Tensor, new: Tensor) -> Tensor:
+    """`new`, as a parameter if `old` is one."""
+    return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+
+
+def entries(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+    """Each place where the module and its layers hold a parameter or a buffer."""
+    for layer in module.modules():
+        for table in _torch.tensor_tables(layer):
+            yield from ((table, name, tensor) for name, tensor in table.items() if tensor is not None)
+
+
+def replace(module: nn.Module, make: Callable[[Tensor], Tensor | None]) -> None:
+    """Exchange each weight for what `make` returns, if anything. Ties are kept, and a failure changes nothing."""
+    places = list(entries(module))
+    with torch.inference_mode(False), torch.no_grad():
+        distinct = {id(tensor): tensor for _, _, tensor in places}
+        made = {key: like(old, new) for key, old in distinct.items() if (new := make(old)) is not None}
+    for table, name, tensor in places:
+        table[name] = made.get(id(tensor), tensor)
+
+
+def read_in(module: nn.Module) -> None:
+    """Make every streamed weight a plain one."""
+    replace(module, lambda tensor: tensor.read() if isinstance(tensor, StreamedTensor) else None)
