@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hotblocks.errors import HotblocksError
 from hotblocks.loading import hub
+from hotblocks.loading.header import Header
 from hotblocks.loading.index import INDEX_NAME, LOAD_IT_YOURSELF, read_index, read_json
-from hotblocks.loading.weights import check_weights, choose_weights
+from hotblocks.loading.weights import Shard, choose_weights, open_weights
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class StoredModel:
     model_class: Any
     folder: Path
     variant: str | None
+    shards: tuple[Shard, ...] = field(repr=False)
+
+    @property
+    def is_downloaded(self) -> bool:
+        return all(shard.file for shard in self.shards)
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,13 @@ class Checkpoint:
         return any(word in label for label in labels for word in ("vae", "vq", "autoencoder"))
 
 
-def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """Find a hub id, a hub address or a folder, download what is needed, and check that it is whole."""
+def open_checkpoint(
+    model: str | os.PathLike[str], revision: str | None = None, *, headers_only: bool = False
+) -> Checkpoint:
+    """Find a hub id, a hub address or a folder, download what is needed, and check that it is whole.
+
+    With `headers_only`, no weights are downloaded. Its models can then be built and measured, but not run.
+    """
     if not isinstance(model, str | os.PathLike):
         kind = type(model).__name__
         raise HotblocksError(f"The model must be a hub id or a folder, not a {kind}. For a pipeline, call optimize.")
@@ -47,21 +58,23 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
         raise HotblocksError("The model's name is empty. Give a folder, or a hub id such as owner/name.")
     path = os.path.expanduser(text)
     commit = None
+    on_hub: dict[Path, Header] = {}
     if os.path.exists(path) or isinstance(model, os.PathLike) or text.startswith((".", "~")) or os.path.isabs(path):
         folder = _local_folder(Path(path), revision)
         name = str(folder)
     else:
         name, pasted_revision = hub.parse_hub_name(text.strip())
-        folder = hub.fetch(name, revision or pasted_revision)
+        folder, on_hub = hub.fetch(name, revision or pasted_revision, headers_only)
         commit = folder.name
     index = read_index(folder, name)
     models = {}
     for component, model_class in index.models.items():
         place = folder / component if (folder / component).is_dir() else folder
-        weights = choose_weights([file.name for file in place.glob("*")], component, name)
-        check_weights(place, weights)
+        names = {file.name for file in (*place.glob("*"), *on_hub) if file.parent == place}
+        weights = choose_weights(names, component, name)
+        shards = open_weights(place, weights, model_class, on_hub)
         read_json(place / "config.json")
-        models[component] = StoredModel(model_class, place, weights.variant)
+        models[component] = StoredModel(model_class, place, weights.variant, shards)
     return Checkpoint(name, folder, commit, index.pipeline_class, models)
 
 

@@ -7,6 +7,8 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,6 +16,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from hotblocks.errors import HotblocksError, first_line
+from hotblocks.loading.header import BadHeaderError, Header, read_header
 from hotblocks.loading.index import INDEX_NAME, Index, read_index
 from hotblocks.loading.weights import choose_weights
 
@@ -32,14 +35,14 @@ def parse_hub_name(text: str) -> tuple[str, str | None]:
     return text.rstrip("/"), None
 
 
-def fetch(repo: str, revision: str | None) -> Path:
-    """The model's folder in the hub's cache, with what is needed downloaded."""
+def fetch(repo: str, revision: str | None, headers_only: bool) -> tuple[Path, dict[Path, Header]]:
+    """The model's folder in the hub's cache, with what is needed downloaded, and the headers of weights left out."""
     try:
         hub.utils.validate_repo_id(repo)
     except errors.HFValidationError:
         raise HotblocksError(f"{repo!r} is neither a folder nor a hub id. Give a folder, or owner/name.") from None
     try:
-        return _download(repo, revision)
+        return _download_headers(repo, revision) if headers_only else (_download(repo, revision), {})
     except HotblocksError:
         raise
     except Exception as error:  # Network errors are the HTTP client's own, and the hub library changes its client.
@@ -52,20 +55,66 @@ def fetch(repo: str, revision: str | None) -> Path:
             raise HotblocksError(f"The download of {repo} is incomplete. {refusal}") from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning("Using the cached copy of %s, since the hub did not serve it (%s).", repo, first_line(error))
-        return folder
+        return folder, {}
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def _list(repo: str, revision: str | None) -> tuple[str | None, list[str]]:
+    """The commit, and the names of its files."""
     listing = hub.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
     names = [sibling.rfilename for sibling in listing.siblings or ()]
     if INDEX_NAME not in names:
         raise HotblocksError(f"{repo} is not a diffusers pipeline: it has no {INDEX_NAME}. Use its diffusers version.")
+    return listing.sha, names
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    _, names = _list(repo, revision)
     # Asking by the revision's name records its commit, which is how the cache is found with no network.
     folder = Path(hub.hf_hub_download(repo, INDEX_NAME, revision=revision)).parent
     for name in _needed_files(names, read_index(folder, repo), repo):
         if not (folder / name).is_file():
             hub.hf_hub_download(repo, name, revision=folder.name)
     return folder
+
+
+def _download_headers(repo: str, revision: str | None) -> tuple[Path, dict[Path, Header]]:
+    commit, names = _list(repo, revision)
+    # Asking by commit records no revision, so "main" goes on meaning the copy that is whole, if there is one.
+    folder = Path(hub.hf_hub_download(repo, INDEX_NAME, revision=commit or revision)).parent
+    index = read_index(folder, repo)
+    headers = {}
+    for name in _needed_files(names, replace(index, components=index.models), repo):
+        if (folder / name).is_file():
+            continue
+        if name.endswith(".safetensors"):
+            headers[folder / name] = _remote_header(repo, name, folder.name)
+        else:
+            hub.hf_hub_download(repo, name, revision=folder.name)
+    return folder, headers
+
+
+def _remote_header(repo: str, name: str, commit: str) -> Header:
+    """The hub library's own function for this also fetches the first weights, and checks nothing."""
+    url = hub.hf_hub_url(repo, name, revision=commit)
+    try:
+        return read_header(partial(_read_range, url), hub.get_hf_file_metadata(url).size or 0)
+    except BadHeaderError as error:
+        raise HotblocksError(f"{name} in {repo} is truncated or damaged ({error}). Use another revision.") from None
+
+
+def _read_range(url: str, offset: int, count: int) -> bytes:
+    wanted = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+    headers, timeout = hub.utils.build_hf_headers() | wanted, hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with hub.get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+        hub.utils.hf_raise_for_status(response)
+        # A mirror may ignore the range and send the whole file, so hang up once there is enough.
+        start = 0 if response.status_code == 206 else offset
+        received = bytearray()
+        for chunk in response.iter_bytes():
+            received += chunk
+            if len(received) >= start + count:
+                return bytes(received[start : start + count])
+    raise ConnectionError("the reply ended early")
 
 
 def _needed_files(names: Iterable[str], index: Index, repo: str) -> list[str]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import transformers
 
 from hotblocks.errors import HotblocksError
+from hotblocks.loading.header import BadHeaderError, Header, read_header
 from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
+from hotblocks.weights.sources import WeightFile
 
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
@@ -19,6 +22,12 @@ _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 class Weights:
     variant: str | None
     files: tuple[str, ...]  # one file, or shards and their index
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: WeightFile | None  # None if it was left on the hub
+    header: Header
 
 
 def choose_weights(names: Collection[str], component: str, model: str) -> Weights:
@@ -38,27 +47,46 @@ def choose_weights(names: Collection[str], component: str, model: str) -> Weight
     )
 
 
-def check_weights(folder: Path, weights: Weights) -> None:
-    """Read every header. safetensors checks it against the length of the file."""
-    names = list(weights.files)
-    if index := next((name for name in names if name.endswith(".json")), None):
-        weight_map = read_json(folder / index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise HotblocksError(f"{folder / index} has no weight_map. Copy or download it again.")
-        names = sorted(set(map(str, weight_map.values())))
-    elif all("-of-" in name for name in names):
+def open_weights(folder: Path, weights: Weights, model_class: Any, on_hub: Mapping[Path, Header]) -> tuple[Shard, ...]:
+    """Open each file, and check its header against its length."""
+    paths = (folder / name for name in _shard_names(folder, weights, model_class))
+    return tuple(Shard(None, on_hub[path]) if path in on_hub else _open_shard(path) for path in paths)
+
+
+def _shard_names(folder: Path, weights: Weights, model_class: Any) -> list[str]:
+    """A folder may hold several sets. Each library has its own file name, and its own order of preference."""
+    is_from_transformers = issubclass(model_class, transformers.PreTrainedModel)
+    names = [name for name in weights.files if name.startswith("model") == is_from_transformers] or weights.files
+    single = next((name for name in names if name.endswith(".safetensors") and "-of-" not in name), None)
+    index = next((name for name in names if name.endswith(".json")), None)
+    if single and (is_from_transformers or not index):
+        return [single]
+    if not index:
         raise HotblocksError(f"{folder} is incomplete: its shards have no index file. Copy or download it again.")
-    for path in (folder / name for name in names):
-        # diffusers unpickles a shard of any other name.
-        if path.suffix != ".safetensors":
-            raise HotblocksError(f"{path} is not a safetensors file, and unpickling can run code. {LOAD_IT_YOURSELF}")
-        if not path.is_file():
-            raise HotblocksError(f"The model is incomplete: {path} is missing. Copy or download it again.")
-        try:
-            with safe_open(path, framework="pt"):
-                pass
-        except (SafetensorError, OSError) as error:
-            raise _damaged(path, error) from None
+    weight_map = read_json(folder / index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise HotblocksError(f"{folder / index} has no weight_map. Copy or download it again.")
+    return sorted(set(map(str, weight_map.values())))
+
+
+def _open_shard(path: Path) -> Shard:
+    # diffusers unpickles a shard of any other name.
+    if path.suffix != ".safetensors":
+        raise HotblocksError(f"{path} is not a safetensors file, and unpickling can run code. {LOAD_IT_YOURSELF}")
+    if not path.is_file():
+        raise HotblocksError(f"The model is incomplete: {path} is missing. Copy or download it again.")
+
+    def read(offset: int, count: int) -> bytes:
+        part = bytearray(count)
+        file.read_into(memoryview(part), offset)
+        return bytes(part)
+
+    try:
+        # The header comes from the open file that the weights will come from, so the two cannot disagree.
+        file = WeightFile(path)
+        return Shard(file, read_header(read, path.stat().st_size))
+    except (BadHeaderError, OSError) as error:
+        raise _damaged(path, error) from None
 
 
 def _damaged(path: Path, error: Exception) -> HotblocksError:

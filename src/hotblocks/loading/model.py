@@ -1,0 +1,130 @@
+"""One component, with its weights left in their files."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from hotblocks.errors import HotblocksError, first_line, is_out_of_memory
+from hotblocks.loading import diffusers_models, transformers_models
+from hotblocks.loading.checkpoint import StoredModel
+from hotblocks.loading.failures import explained, is_shape_mismatch
+from hotblocks.loading.index import read_json
+from hotblocks.weights.sources import FileSource, Source
+from hotblocks.weights.streamed import StreamedTensor, replace
+
+logger = logging.getLogger("hotblocks")
+
+_Built = tuple[nn.Module, Collection[str]]  # a model, and the names of the weights that it lacks
+
+
+def load_model(stored: StoredModel, dtype: torch.dtype | None) -> nn.Module:
+    """What `from_pretrained` gives, but with StreamedTensors for weights, unless only the library can load them."""
+    dtype = dtype or torch.float32
+    with explained(str(stored.folder)):
+        model, lacking = _unread(stored, dtype) or _read(stored, dtype)
+    # diffusers trusts a shard index, so a weight that its shard lacks is not reported; it stays on the meta device.
+    unfilled = {name for name, weight in model.named_parameters() if weight.is_meta}
+    if missing := sorted(unfilled.union(lacking)):
+        raise HotblocksError(
+            f"The files in {stored.folder} lack {len(missing)} of {type(model).__name__}'s weights, such as "
+            f"{missing[0]}, so its pictures would be wrong. Download it again, or export it again."
+        )
+    if not stored.is_downloaded:
+        _forbid_reading(model, stored)
+    return model
+
+
+def _unread(stored: StoredModel, dtype: torch.dtype) -> _Built | None:
+    library = transformers_models if _is_from_transformers(stored) else diffusers_models
+    if _is_quantized(read_json(stored.folder / "config.json")):
+        return None
+    if not library.can_build(stored.model_class, stored.folder) or (tensors := _tensors(stored)) is None:
+        return None
+    try:
+        return library.build(stored.model_class, stored.folder, tensors, dtype)
+    except Exception as error:
+        if is_shape_mismatch(error) or is_out_of_memory(error) or not stored.is_downloaded:
+            raise
+        # A model may do anything to its weights as it loads. If the fault is the checkpoint's, it will recur.
+        logger.info("Reading all of %s, since it does not load unread (%s).", stored.folder, first_line(error))
+        return None
+
+
+def _read(stored: StoredModel, dtype: torch.dtype) -> _Built:
+    if not stored.is_downloaded:
+        raise HotblocksError(
+            f"This {stored.model_class.__name__} is quantized or loads in a way of its own, so its headers do not "
+            "give its size. Download the model first, by running it once."
+        )
+    model, outcome = stored.model_class.from_pretrained(
+        str(stored.folder),
+        variant=stored.variant,
+        use_safetensors=True,
+        local_files_only=True,
+        output_loading_info=True,
+        **{"dtype" if _is_from_transformers(stored) else "torch_dtype": dtype},
+    )
+    return model, outcome["missing_keys"]
+
+
+def _is_from_transformers(stored: StoredModel) -> bool:
+    return issubclass(stored.model_class, transformers.PreTrainedModel)
+
+
+def _is_quantized(config: dict[str, Any]) -> bool:
+    parts = (part for part in (config, *config.values()) if isinstance(part, dict))
+    return any(part.get("quantization_config") is not None for part in parts)
+
+
+def _tensors(stored: StoredModel) -> dict[str, Tensor] | None:
+    tensors: dict[str, Tensor] = {}
+    for shard in stored.shards:
+        for name, entry in shard.header.items():
+            if entry.dtype is None:
+                return None
+            count = math.prod(entry.shape)
+            source: Source = (
+                FileSource(shard.file, entry.start, count, entry.dtype) if shard.file else _Zeros(count, entry.dtype)
+            )
+            tensors[name] = StreamedTensor.of(source, entry.shape)
+    return tensors
+
+
+def _forbid_reading(model: nn.Module, stored: StoredModel) -> None:
+    name = stored.model_class.__name__
+    loaded = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+
+    def absent(tensor: Tensor) -> Tensor | None:
+        source = _Absent(tensor.numel(), tensor.dtype, name)
+        return StreamedTensor.of(source, tensor.shape) if id(tensor) in loaded else None
+
+    replace(model, absent)
+
+
+@dataclass(frozen=True, eq=False)
+class _Zeros:
+    """Stands in for a weight that is on the hub while its model is built: transformers compares and joins some."""
+
+    count: int
+    dtype: torch.dtype
+
+    def read_into(self, target: Tensor, start: int = 0) -> None:
+        target.zero_()
+
+
+@dataclass(frozen=True, eq=False)
+class _Absent:
+    count: int
+    dtype: torch.dtype
+    model: str
+
+    def read_into(self, target: Tensor, start: int = 0) -> None:
+        raise HotblocksError(f"Only the headers of {self.model}'s weights were downloaded. Load the model to use it.")

@@ -1,0 +1,51 @@
+"""A transformers model from tensors that we supply. The library renames, converts and ties them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from hotblocks.loading.index import read_json
+
+
+def can_build(model_class: Any, folder: Path) -> bool:
+    usual = PreTrainedModel.from_pretrained.__func__
+    if getattr(getattr(model_class, "from_pretrained", None), "__func__", None) is not usual:
+        return False
+    # Each of these makes the library read other files than the usual ones.
+    return not (
+        (folder / "adapter_config.json").exists()
+        or read_json(folder / "config.json").get("transformers_weights")
+        or getattr(model_class.config_class, "extra_files", None)
+    )
+
+
+def build(
+    model_class: Any, folder: Path, tensors: dict[str, Tensor], dtype: torch.dtype
+) -> tuple[nn.Module, Collection[str]]:
+    """The model, and the names of the weights that it lacks."""
+    config = model_class.config_class.from_pretrained(str(folder), local_files_only=True)
+    model, outcome = model_class.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=dtype, local_files_only=True, output_loading_info=True
+    )
+    # The library takes either tensors or a folder, so what it would take from the folder is added here.
+    unnamed = model.name_or_path
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.name_or_path == unnamed:
+            part.name_or_path = part.config.name_or_path = str(folder)
+    if model.can_generate():
+        model.generation_config = _generation_config(str(folder))
+    return model, outcome["missing_keys"]
+
+
+def _generation_config(folder: str) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(folder, local_files_only=True)
+    except OSError:
+        # Older checkpoints keep these settings in the model's config.
+        return GenerationConfig.from_pretrained(folder, "config.json", local_files_only=True, _from_model_config=True)
