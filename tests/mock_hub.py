@@ -6,8 +6,9 @@ import multiprocessing
 import os
 import re
 import threading
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "a" * 40
@@ -19,6 +20,9 @@ class MockHub:
         self.gated = set()
         self.refused_files = set()
         self.downloads = []
+        self.served = defaultdict(int)  # file name -> how far into it any reply has gone
+        self.honours_ranges = True
+        self.commit = COMMIT  # what "main" means
         self.port = 0
         self._listen()
         # The hub library reads its endpoint at import, so the client is a fresh process.
@@ -33,6 +37,10 @@ class MockHub:
     def load(self, model, revision=None):
         """The name of the loaded pipeline's class."""
         return self._client.submit(_load, model, revision).result()
+
+    def outline(self, model):
+        """From headers alone: each model's shapes and dtypes, and the error from reading one of its weights."""
+        return self._client.submit(outline, model).result()
 
     @contextmanager
     def unreachable(self):
@@ -70,6 +78,24 @@ def _load(model, revision):
     return type(load_pipeline(open_checkpoint(model, revision), None)).__name__
 
 
+def outline(model):
+    import torch
+
+    from hotblocks import HotblocksError
+    from hotblocks.loading import load_model, open_checkpoint
+
+    layouts, errors = {}, {}
+    for name, stored in open_checkpoint(model, headers_only=True).models.items():
+        module = load_model(stored, torch.bfloat16)
+        named = (*module.named_parameters(), *module.named_buffers())
+        layouts[name] = {key: (tuple(tensor.shape), str(tensor.dtype)) for key, tensor in named}
+        try:
+            next(module.parameters()).sum()
+        except HotblocksError as error:
+            errors[name] = str(error)
+    return layouts, errors
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, self.path.partition("?")[0]
@@ -77,20 +103,26 @@ class _Handler(BaseHTTPRequestHandler):
         request = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not request or request[1] not in hub.repos:
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
-        if request[2] not in (None, "main", COMMIT):
+        if request[2] not in (None, "main", hub.commit):
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         repo, files = request[1], hub.repos[request[1]]
         if listing:
-            content = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            content = {"id": repo, "sha": hub.commit, "siblings": [{"rfilename": name} for name in files]}
             return self._reply(200, {}, json.dumps(content).encode())
         if repo in hub.gated:
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
         name = request[3]
         if name in hub.refused_files:
             return self._reply(403, {})
+        status, start, end = 200, 0, len(files[name])
+        headers = {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(files[name]).hexdigest()}
+        if hub.honours_ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            status, start, end = 206, int(wanted[1]), min(int(wanted[2]) + 1, end)
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(files[name])}"
         if self.command == "GET":
             hub.downloads.append(name)
-        self._reply(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(files[name]).hexdigest()}, files[name])
+            hub.served[name] = max(hub.served[name], end)
+        self._reply(status, headers, files[name][start:end])
 
     do_HEAD = do_GET
 
@@ -100,7 +132,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a client may hang up once it has enough
+                self.wfile.write(body)
 
     def log_message(self, *_):
         """Keep requests out of the test output."""

@@ -1,5 +1,6 @@
 import pytest
-from mock_hub import COMMIT, MockHub
+from mock_hub import COMMIT, MockHub, outline
+from tiny_pipelines import build
 
 from hotblocks import HotblocksError
 from hotblocks.loading.hub import parse_hub_name
@@ -41,6 +42,61 @@ def test_an_interrupted_download_is_refused_offline_and_finished_online(hub, sav
     with hub.unreachable(), pytest.raises(HotblocksError, match=r"incomplete.*Check the network"):
         hub.load("a/cut")
     assert hub.load("a/cut") == "DDPMPipeline"
+
+
+@pytest.mark.parametrize(("name", "shard_size"), [("qwen_edit", "1GB"), ("wan", "40KB")])
+def test_headers_alone_give_each_models_shapes(hub, tmp_path, name, shard_size):
+    build(name).save_pretrained(tmp_path, max_shard_size=shard_size)
+    files = hub.add(f"a/{name}", tmp_path)
+    hub.served.clear()
+    layouts, errors = hub.outline(f"a/{name}")
+    assert (layouts, {}) == outline(tmp_path)
+    assert errors.keys() == layouts.keys() and all("Only the headers" in error for error in errors.values())
+    weights = [file for file in files if file.endswith(".safetensors")]
+    assert {file: hub.served[file] for file in weights} == {
+        file: 8 + int.from_bytes(files[file][:8], "little") for file in weights
+    }
+    assert not any(file.startswith("tokenizer") for file in hub.served)
+
+    with hub.unreachable(), pytest.raises(HotblocksError, match="Check the network"):
+        hub.load(f"a/{name}")
+    with hub.unreachable(), pytest.raises(HotblocksError, match="incomplete"):
+        hub.load(f"a/{name}", COMMIT)
+    hub.load(f"a/{name}")
+    hub.served.clear()
+    assert hub.outline(f"a/{name}") == (layouts, {})
+    assert not hub.served
+    with hub.unreachable():
+        assert hub.outline(f"a/{name}") == (layouts, {})
+
+
+def test_headers_of_a_newer_commit_leave_the_cached_copy_usable(hub, saved, monkeypatch):
+    hub.add("a/moving", saved("ddpm"))
+    hub.load("a/moving")
+    monkeypatch.setattr(hub, "commit", "b" * 40)
+    assert "unet" in hub.outline("a/moving")[1]
+    with hub.unreachable():
+        assert hub.load("a/moving") == "DDPMPipeline"
+
+
+def test_headers_from_a_mirror_that_ignores_ranges(hub, saved, monkeypatch):
+    hub.add("a/mirrored", saved("ddpm"))
+    monkeypatch.setattr(hub, "honours_ranges", False)
+    assert hub.outline("a/mirrored")[0] == outline(saved("ddpm"))[0]
+
+
+def test_headers_that_cannot_be_used(hub, saved, monkeypatch):
+    files = hub.add("a/short", saved("ddpm"))
+    files[UNET] = files[UNET][:-1]
+    with pytest.raises(HotblocksError, match=f"{UNET} in a/short is truncated"):
+        hub.outline("a/short")
+    files = hub.add("a/quantized", saved("ddpm"))
+    files["unet/config.json"] = b'{"quantization_config": {"quant_method": "bitsandbytes"}}'
+    with pytest.raises(HotblocksError, match=r"quantized.*Download the model first"):
+        hub.outline("a/quantized")
+    monkeypatch.setattr(hub, "refused_files", {UNET})
+    with pytest.raises(HotblocksError, match="HTTP 403"):
+        hub.outline("a/short")
 
 
 def test_hub_errors_give_cause_and_fix(hub, saved):

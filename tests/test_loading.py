@@ -89,6 +89,37 @@ def test_truncated_weights_are_named(folder, keep):
     assert f"{folder / UNET} is truncated" in refusal(folder)
 
 
+def tensor(dtype="F32", shape=(2,), offsets=(0, 8)):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (b"{", "not JSON"),
+        (b"\xff", "not JSON"),
+        pytest.param(b"[" * 100_000, "not JSON", id="nested"),
+        ([], "not a JSON object"),
+        ({"a": None}, "do not agree"),
+        ({"a": tensor(dtype="F33")}, "do not agree"),
+        ({"a": tensor(shape=[3])}, "do not agree"),
+        ({"a": tensor(shape=[-1, -2])}, "do not agree"),
+        ({"a": tensor(shape=[2.0])}, "do not agree"),
+        ({"a": tensor(offsets=[-8, 0])}, "do not agree"),
+        ({"a": tensor(), "b": tensor(shape=[0, 2**62, 2**62], offsets=[8, 8])}, "do not agree"),
+        ({"a": tensor(), "b": tensor()}, "overlap"),
+        ({"a": tensor(shape=[1], offsets=[4, 8])}, "gap"),
+        ({"a": tensor(shape=[1], offsets=[0, 4])}, "its header describes"),
+        ({"a": tensor(shape=[2**40], offsets=[0, 2**42])}, "its header describes"),
+    ],
+)
+def test_a_header_is_not_taken_on_trust(folder, header, cause):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    (folder / UNET).write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
+    message = refusal(folder)
+    assert f"{folder / UNET} is truncated or damaged" in message and cause in message
+
+
 def test_a_clone_without_git_lfs(folder):
     (folder / UNET).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     assert "git lfs pull" in refusal(folder)
@@ -119,8 +150,9 @@ def test_a_missing_part_is_named(folder, part):
     assert part.partition("/")[0] in refusal(folder).replace(str(folder), "")
 
 
-def test_weights_of_another_shape(folder):
-    edit_json(folder / "unet/config.json", cross_attention_dim=48)
+@pytest.mark.parametrize(("part", "size"), [("unet", "cross_attention_dim"), ("text_encoder", "intermediate_size")])
+def test_weights_of_another_shape(folder, part, size):
+    edit_json(folder / part / "config.json", **{size: 48})
     assert "do not have the shapes" in refusal(folder)
 
 

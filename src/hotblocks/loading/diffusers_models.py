@@ -11,9 +11,9 @@ from typing import Any
 import accelerate
 import torch
 from diffusers.models.modeling_utils import LegacyModelMixin, ModelMixin, no_init_weights
-from torch import Tensor, nn
+from torch import nn
 
-from hotblocks.weights.streamed import like
+from hotblocks.weights.streamed import StreamedTensor, like
 
 logger = logging.getLogger("hotblocks")
 
@@ -25,7 +25,7 @@ def can_build(model_class: Any, folder: Path) -> bool:
 
 
 def build(
-    model_class: Any, folder: Path, tensors: dict[str, Tensor], dtype: torch.dtype
+    model_class: Any, folder: Path, tensors: dict[str, StreamedTensor], dtype: torch.dtype
 ) -> tuple[nn.Module, Collection[str]]:
     """The model, and the names of the weights that it lacks."""
     model = _without_weights(model_class, folder, dtype)
@@ -35,16 +35,15 @@ def build(
     spared = type(model)._keep_in_fp32_modules or []
     spared = {spared} if isinstance(spared, str) else set(spared)
     for name, blank in expected.items():
-        if (tensor := tensors.get(name)) is None:
+        if name not in tensors:
             continue
+        tensor = tensors[name]
         if tensor.shape != blank.shape:
             raise ValueError(f"size mismatch for {name}: {tuple(tensor.shape)}, not {tuple(blank.shape)}")
-        if not tensor.is_floating_point():
-            tensor = tensor.to(blank.dtype)
-        else:
-            tensor = tensor.to(dtype if spared.isdisjoint(name.split(".")) else torch.float32)
+        floating = dtype if spared.isdisjoint(name.split(".")) else torch.float32
+        converted = tensor.to(floating if tensor.is_floating_point() else blank.dtype)
         path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, like(blank, tensor))
+        setattr(model.get_submodule(path), attribute, like(blank, converted))
     _warn_of_unused(model, folder, tensors.keys() - expected.keys())
     model.register_to_config(_name_or_path=str(folder))
     return model.eval(), expected.keys() - tensors.keys()

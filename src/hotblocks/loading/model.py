@@ -84,8 +84,8 @@ def _is_quantized(config: dict[str, Any]) -> bool:
     return any(part.get("quantization_config") is not None for part in parts)
 
 
-def _tensors(stored: StoredModel) -> dict[str, Tensor] | None:
-    tensors: dict[str, Tensor] = {}
+def _tensors(stored: StoredModel) -> dict[str, StreamedTensor] | None:
+    tensors = {}
     for shard in stored.shards:
         for name, entry in shard.header.items():
             if entry.dtype is None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from hotblocks.loading.index import read_json
+from hotblocks.weights.sources import Source
+from hotblocks.weights.streamed import StreamedTensor
+
+_COMPARED_AT_ONCE = 2**21
 
 
 def can_build(model_class: Any, folder: Path) -> bool:
@@ -26,10 +31,12 @@ def can_build(model_class: Any, folder: Path) -> bool:
 
 
 def build(
-    model_class: Any, folder: Path, tensors: dict[str, Tensor], dtype: torch.dtype
+    model_class: Any, folder: Path, tensors: dict[str, StreamedTensor], dtype: torch.dtype
 ) -> tuple[nn.Module, Collection[str]]:
     """The model, and the names of the weights that it lacks."""
     config = model_class.config_class.from_pretrained(str(folder), local_files_only=True)
+    if getattr(config, "tie_word_embeddings", False):
+        _drop_tied_copies(model_class, config, tensors)
     model, outcome = model_class.from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, local_files_only=True, output_loading_info=True
     )
@@ -41,6 +48,29 @@ def build(
     if model.can_generate():
         model.generation_config = _generation_config(str(folder))
     return model, outcome["missing_keys"]
+
+
+def _drop_tied_copies(model_class: Any, config: Any, tensors: dict[str, StreamedTensor]) -> None:
+    """Some files hold a tied weight twice. The library ties them if they are equal, and reads both whole to see."""
+    with torch.device("meta"):
+        ties = model_class(copy.deepcopy(config)).all_tied_weights_keys
+    for target, source in ties.items():
+        first, second = tensors.get(source), tensors.get(target)
+        if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
+            continue
+        if _are_equal(first.cell.source, second.cell.source):
+            del tensors[target]
+
+
+def _are_equal(first: Source, second: Source) -> bool:
+    scratch = torch.empty(2, min(first.count, _COMPARED_AT_ONCE), dtype=first.dtype, device="cpu")
+    for start in range(0, first.count, _COMPARED_AT_ONCE):
+        left, right = scratch[:, : first.count - start]
+        first.read_into(left, start)
+        second.read_into(right, start)
+        if not torch.equal(left, right):
+            return False
+    return True
 
 
 def _generation_config(folder: str) -> Any:
