@@ -195,7 +195,8 @@ def test_a_tied_weight_stored_twice_is_tied_only_if_equal(copy_of, monkeypatch, 
     assert difference or max(reads) == 400
     assert all(isinstance(weight, StreamedTensor) for weight in model.parameters())
     read_in(model)
-    assert_same(model, reference(stored, torch.float32))
+    # Values only, since transformers 5.0 leaves even equal copies untied.
+    torch.testing.assert_close(tensors(model), tensors(reference(stored, torch.float32)), rtol=0, atol=0)
 
 
 def test_a_safety_checker(tmp_path):
