@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,12 +12,19 @@ import torch
 from torch import nn
 
 from hotblocks import _torch, survey
+from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError
-from hotblocks.loading import load_pipeline, open_checkpoint
+from hotblocks.loading import Checkpoint, load_model, load_pipeline, open_checkpoint
 from hotblocks.options import Options
 from hotblocks.placement import Placement, cast, choose_placement
+from hotblocks.plan import Picture, Plan, capacity
+from hotblocks.runtime import offload_hooks, tiling
+from hotblocks.runtime.budget import Budget, held_bytes
 from hotblocks.runtime.install import install, session_of, uninstall
+from hotblocks.runtime.pager import Pager
 from hotblocks.runtime.report import EagerRecord, Report
+from hotblocks.weights import housing
+from hotblocks.weights.streamed import StreamedTensor
 
 Model = TypeVar("Model")
 
@@ -24,35 +32,74 @@ Model = TypeVar("Model")
 def optimize(model: Model, **options: Any) -> Model:
     """Make a diffusers pipeline, or any module, run compiled. Changes it in place, and returns it.
 
-    Blocks compile at their first call, or load from the store. Calling this again replaces the options:
-    `device`, `dtype`, `mode`, `cuda_graphs`, `backend`, `compile` and `strict`. With none, it keeps device and dtype.
+    Blocks compile at their first call, or load from the store. Calling this again replaces the options: `device`,
+    `dtype`, `memory`, `mode`, `cuda_graphs`, `backend`, `compile` and `strict`. With none, it keeps device and dtype.
     """
     chosen = Options.from_keywords(options)
     components = _components(model)
+    if chosen.memory is None and any(map(housing.has_streamed_weights, components.values())):
+        chosen = replace(chosen, memory="auto")  # Reading it all in might take more memory than there is.
+    hooked_device = None
+    if chosen.memory is not None:
+        offload_hooks.refuse(components, accelerate_too=False)
+        hooked_device = offload_hooks.execution_device(components.values())
     # A bare module does not show whether it works on pixels, so it is taken at its word when asked for "auto".
     has_vae = isinstance(model, nn.Module) or any(map(survey.is_autoencoder, components.values()))
-    current = _main_weight(components).device
-    placement = choose_placement(chosen.device, chosen.dtype, current=current, has_vae=has_vae)
-    if placement.dtype is not None:
-        for component in components.values():
-            cast(component, placement.dtype)
-    return _apply(model, chosen, placement)
+    current = survey.main_weight(components).device
+    placement = choose_placement(chosen.device or hooked_device, chosen.dtype, current=current, has_vae=has_vae)
+    if hooked_device is not None:
+        note = "Removed accelerate's offloading hooks, since `memory` takes their place."
+        placement = replace(placement, notes=(*placement.notes, note))
+    return _apply(model, chosen, placement, Picture(), take_over_hooks=hooked_device is not None)
 
 
 def load(model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> Any:
-    """Load a diffusers pipeline from a hub id or a folder, and optimize it. `device` and `dtype` default to "auto"."""
+    """Load a diffusers pipeline from a hub id or a folder, and optimize it.
+
+    `device`, `dtype` and `memory` default to "auto".
+    """
     chosen = Options.from_keywords(options)
-    device, dtype = chosen.device or "auto", chosen.dtype or "auto"
-    choose_placement(device, dtype, current=torch.device("cpu"), has_vae=True)  # a typo fails before the download
-    checkpoint = open_checkpoint(model, revision)
-    placement = choose_placement(device, dtype, current=torch.device("cpu"), has_vae=checkpoint.has_vae)
-    assert placement.dtype is not None
-    return _apply(load_pipeline(checkpoint, placement.dtype), chosen, placement)
+    _placement_for_loading(chosen, has_vae=True)  # a typo fails before the download
+    return load_checkpoint(open_checkpoint(model, revision), chosen)
+
+
+def load_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture | None = None) -> Any:
+    placement = _placement_for_loading(options, has_vae=checkpoint.has_vae)
+    pipe = load_pipeline(checkpoint, placement.dtype)
+    whole = [name for name, component in _components(pipe).items() if not housing.has_streamed_weights(component)]
+    notes = [f"{name} was loaded whole, since its class or its quantisation needs its own loader." for name in whole]
+    placement = replace(placement, dtype=None, notes=(*placement.notes, *notes))
+    return _apply(pipe, replace(options, memory=options.memory or "auto"), placement, picture or Picture())
+
+
+def plan_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture | None = None) -> Plan:
+    """The plan that `load_checkpoint` would carry out, from the configs and the files' headers."""
+    placement = _placement_for_loading(options, has_vae=checkpoint.has_vae)
+    assert placement.device is not None and placement.dtype is not None
+    components = {name: load_model(stored, placement.dtype) for name, stored in checkpoint.models.items()}
+    budget = Budget(options.memory or "auto", (picture or Picture()).or_defaults(checkpoint.pipeline_class))
+    return budget.plan(components, placement.device)
+
+
+def plan_of(model: Any) -> Plan | None:
+    return next((pager.plan for pager in _pagers(_components(model))), None)
 
 
 def restore(model: Model) -> Model:
-    """Make it plain eager PyTorch again. Device and dtype stay as they are."""
-    for component in _components(model).values():
+    """Make it plain eager PyTorch again, with all its weights in memory. Device and dtype stay as they are."""
+    components = _components(model)
+    for pager in _pagers(components):
+        pager.release()
+    weights = (weight for component in components.values() for weight in component.parameters())
+    if absent := [weight for weight in weights if isinstance(weight, StreamedTensor)]:
+        needed, (free, _) = sum(weight.nbytes for weight in absent), capacity.free_and_total(absent[0].device)
+        if needed > free:
+            raise HotblocksError(
+                f"Restoring needs {format_size(needed)} on {absent[0].device} for the streamed weights, and "
+                f"{format_size(free)} is free. To run eager and go on streaming, use optimize(..., compile=False)."
+            )
+    for component in components.values():
+        housing.move_in(component)
         uninstall(component)
     return model
 
@@ -71,7 +118,10 @@ def report(model: Any) -> Report:
         cuda_graphs.update(session.cuda_graphs.statistics())
     built = [graph.seconds for graph in graphs if graph.source == "compiled"]
     loaded = [graph.seconds for graph in graphs if graph.source == "store"]
-    weight = _main_weight(components)
+    weight = survey.main_weight(components)
+    pagers, plan = _pagers(components), plan_of(model)
+    notes = [note for source in (*sessions, *pagers) for note in list(source.notes)]  # type: ignore[attr-defined]
+    held = held_bytes(components, weight.device)
     return Report(
         device=str(weight.device),
         dtype=str(weight.dtype).removeprefix("torch."),
@@ -83,20 +133,64 @@ def report(model: Any) -> Report:
         eager=eager,
         not_called=[name for session in sessions for name in session.not_called],
         cuda_graphs=dict(cuda_graphs),
-        notes=list(dict.fromkeys(note for session in sessions for note in session.notes)),
+        notes=list(dict.fromkeys(notes)),
+        peak_weight_bytes=max(held, sum(pager.peak_bytes for pager in pagers)),
+        bytes_moved_per_step=sum(pager.bytes_moved_per_step() for pager in pagers),
+        weight_wait_seconds=float(sum(pager.seconds_waited() for pager in pagers)),
+        plan=plan.to_dict() if plan else None,
     )
 
 
-def _apply(model: Any, options: Options, placement: Placement) -> Any:
-    in_pipeline = not isinstance(model, nn.Module)
+def _placement_for_loading(options: Options, *, has_vae: bool) -> Placement:
+    device, dtype = options.device or "auto", options.dtype or "auto"
+    return choose_placement(device, dtype, current=torch.device("cpu"), has_vae=has_vae)
+
+
+def _apply(model: Any, options: Options, placement: Placement, picture: Picture, take_over_hooks: bool = False) -> Any:
+    """Plan first, so that a budget which is refused leaves the model as it was. What streams is never placed whole."""
+    components = _components(model)
+    if options.memory is None:
+        _place(model, placement)
+        return _install(model, options, placement.notes, None)
+    for pager in _pagers(components):
+        pager.release()
+    device = placement.device or survey.main_weight(components).device
+    if take_over_hooks:
+        offload_hooks.take_over(model, components.values())
+    budget = Budget(options.memory, picture.or_defaults(type(model)))
+    plan = budget.plan(
+        components if placement.device else survey.on_device(components, device), device, placement.dtype
+    )
+    for name, component in components.items():
+        if plan.phase_of(name):
+            housing.move_out(component, device)
+    _place(model, placement)
+    notes = list(placement.notes)
+    if plan.streams and options.memory == "auto":
+        notes.append(f"Chose memory={format_size(plan.weight_bytes)}: the whole model would leave too little free.")
+    model = _install(model, options, notes, plan)
+    Pager(budget).start(components, plan)
+    return model
+
+
+def _place(model: Any, placement: Placement) -> None:
+    for component in _components(model).values():
+        cast(component, placement.dtype)
     if placement.device is not None:
         model.to(placement.device)
+
+
+def _install(model: Any, options: Options, notes: Sequence[str], plan: Plan | None) -> Any:
+    in_pipeline = not isinstance(model, nn.Module)
     for name, component in _components(model).items():
         by_design = survey.why_eager(component, in_pipeline=in_pipeline)
-        if by_design and session_of(component) and options.compile:
-            continue  # The user may have optimised this one directly.
-        session = install(component, name, replace(options, compile=False) if by_design else options)
-        for note in placement.notes:
+        own_options = replace(options, compile=False) if by_design else options
+        if by_design and options.compile and (earlier := session_of(component)) and earlier.options.compile:
+            own_options = earlier.options  # The user optimised this one directly.
+        session = install(component, name, own_options, cut=plan is not None and not plan.keeps_whole(name))
+        if plan is not None:
+            tiling.install(component, session)
+        for note in notes:
             session.note(note)
         if not by_design and (getattr(model, name) if in_pipeline else model) is not component:
             session.note(f"Took torch.compile off {name}, to compile it block by block.")
@@ -105,6 +199,11 @@ def _apply(model: Any, options: Options, placement: Placement) -> Any:
             else:
                 model = component
     return model
+
+
+def _pagers(components: dict[str, nn.Module]) -> list[Pager]:
+    sessions = filter(None, map(session_of, components.values()))
+    return list(dict.fromkeys(session.pager for session in sessions if session.pager))
 
 
 def _components(model: Any) -> dict[str, nn.Module]:
@@ -127,10 +226,3 @@ def _why_left_eager(component: nn.Module, *, in_pipeline: bool) -> str | None:
     if session is None:
         return "it has not been optimised. Call hotblocks.optimize"
     return survey.why_eager(component, in_pipeline=in_pipeline) or "compiling was turned off"
-
-
-def _main_weight(components: dict[str, nn.Module]) -> torch.Tensor:
-    """The denoiser's largest weight, which stands for the model's device and dtype."""
-    denoisers = [model for model in components.values() if not survey.why_eager(model, in_pipeline=True)]
-    weights = (weight for model in denoisers or components.values() for weight in model.parameters())
-    return max(weights, key=torch.Tensor.numel, default=torch.empty(0))

@@ -15,7 +15,7 @@ _LEAST_BARE_COUNT = 1024
 _FORMS = "Write it as 8GiB, 8GB, 512MiB or a count of bytes"
 
 
-def parse_size(size: str | int, *, binary: bool = False, whole: int | None = None) -> int:
+def parse_size(size: str | float, *, binary: bool = False, whole: int | None = None) -> int:
     """GiB and G are 1024³ bytes. So is GB if `binary`; otherwise it is 1000³. A percentage is a share of `whole`."""
     text = str(int(size) if isinstance(size, float) and size.is_integer() else size)
     match = _SIZE.fullmatch(" ".join(text.lower().replace("_", "").split()))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from hotblocks.byte_sizes import parse_size
 from hotblocks.errors import HotblocksError
 
 if TYPE_CHECKING:
@@ -24,6 +26,10 @@ def _option(default: Any, description: str, *, choices: tuple[str, ...] = (), sw
 class Options:
     device: str | torch.device | None = _option(None, "Where to compute: auto, cpu, cuda, cuda:1, mps.")
     dtype: str | torch.dtype | None = _option(None, "The weights' precision: auto, fp32, bf16 or fp16.")
+    # The command line's layerwise flags give a function from a component's name and module to its `plan.Manual`.
+    memory: str | int | Callable[..., Any] | None = _option(
+        None, "The most that weights may take on the device: auto, 8GiB, 50%. The rest is streamed."
+    )
     mode: str = _option("default", "As torch.compile's mode.", choices=MODES)
     cuda_graphs: bool | None = _option(None, "Replay blocks as CUDA graphs. Default: where they pay.", switch=True)
     backend: str = _option("auto", "What turns a traced block into code.", choices=BACKENDS)
@@ -43,4 +49,9 @@ class Options:
                 raise HotblocksError(f"{name} cannot be {value!r}. Use one of {', '.join(choices)}.")
             if definitions[name]["switch"] and not isinstance(value, bool):
                 raise HotblocksError(f"{name} cannot be {value!r}. Use True or False.")
+        memory = given.get("memory")
+        if isinstance(memory, str) and memory.strip().lower() == "auto":
+            given["memory"] = "auto"
+        elif memory is not None and not callable(memory):
+            parse_size(memory, whole=0)
         return cls(**given)

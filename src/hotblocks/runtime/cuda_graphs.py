@@ -45,18 +45,19 @@ class _Slot:
 class CudaGraphs:
     def __init__(self, *, always: bool, notify: Callable[[str], None], note: Callable[[str], None]) -> None:
         self._always, self._notify, self._note = always, notify, note
-        self._slots: dict[str, OrderedDict[Hashable, _Slot]] = defaultdict(OrderedDict)
+        self._slots: dict[tuple[str, int], OrderedDict[Hashable, _Slot]] = defaultdict(OrderedDict)
         self._stages: WeakValueDictionary[Hashable, _Stage] = WeakValueDictionary()
         self._refused: set[Graph] = set()
         self._lock = threading.Lock()
         self._captures = self._replays = self._evictions = 0
 
     def run(
-        self, name: str, graph: Graph, weights: list[Tensor], inputs: list[Tensor], device: torch.device
+        self, name: str, place: int, graph: Graph, weights: list[Tensor], inputs: list[Tensor], device: torch.device
     ) -> Sequence[Tensor]:
+        """A streamed block is captured once for each `place` in the ring that its weights turn up in."""
         key = (graph, *(tensor.shape for tensor in inputs))
         with self._lock:
-            slots = self._slots[name]
+            slots = self._slots[name, place]
             if graph in self._refused:
                 slots.pop(key, None)
             elif key in slots:

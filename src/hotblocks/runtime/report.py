@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from hotblocks.byte_sizes import format_size
+
 
 @dataclass(frozen=True)
 class GraphRecord:
@@ -41,6 +43,10 @@ class Report:
     not_called: list[str] = field(default_factory=list)
     cuda_graphs: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    peak_weight_bytes: int = 0
+    bytes_moved_per_step: int = 0
+    weight_wait_seconds: float = 0.0
+    plan: dict[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": 1, **asdict(self)}
@@ -61,6 +67,15 @@ class Report:
         if self.cuda_graphs.get("captures"):
             graphs = self.cuda_graphs
             lines.append(f"  CUDA graphs: {graphs['captures']} captured, {graphs['replays']} replays")
+        for row in self.plan["components"] if self.plan else ():
+            if row["streamed_bytes"]:
+                kept = f"{len(row['kept_blocks'])} of {row['blocks']} blocks stay"
+                lines.append(f"  {'streamed':9}{row['name']}: {format_size(row['streamed_bytes'])}; {kept}")
+        if self.plan and not all(row["resident"] for row in self.plan["components"]):
+            lines.append(
+                f"  {'weights':9}{format_size(self.peak_weight_bytes)} at the peak, "
+                f"{format_size(self.bytes_moved_per_step)} moved a step, {self.weight_wait_seconds:.2f} s of waiting"
+            )
         lines += [f"  {'note':9}{note}" for note in self.notes]
         return "\n".join(lines)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -20,30 +19,27 @@ from hotblocks.compiler.rehearsal import Rehearsal
 from hotblocks.compiler.request import Request
 from hotblocks.errors import CannotCompileError, first_line
 from hotblocks.runtime.churn import Churn
+from hotblocks.runtime.forwards import StandIn, own_forward
 from hotblocks.runtime.session import Session
 
 _MOST_REMEMBERED_CALLS = 256
 
 
-class Runner:
+class Runner(StandIn):
     def __init__(self, module: nn.Module, name: str, symbolic: bool, session: Session) -> None:
         self.module, self.name, self.symbolic, self.session = module, name, symbolic, session
         self._block: Block | None = None
         self._graphs: dict[Hashable, Graph] = {}
         self._churn = Churn()
+        self.place = 0  # where in the arena a streamed block's weights are, for this call
         session.not_called[name] = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.module, self.name, self.symbolic, self.session)
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        # Pipelines read `forward`'s parameters to decide what to pass.
-        return inspect.signature(self._forward)
-
-    @property
     def _forward(self) -> Any:
-        return type(self.module).forward.__get__(self.module)
+        return own_forward(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # An outer torch.compile, export or transform cannot see into compiled code, so it gets the block's own.
@@ -103,7 +99,9 @@ class Runner:
     def _run(self, graph: Graph, weights: list[Tensor], call: Call, device: torch.device) -> Any:
         weights = list(map(as_real, weights))
         if self.session.uses_cuda_graphs(device):
-            return graph.result(self.session.cuda_graphs.run(self.name, graph, weights, call.inputs(), device))
+            return graph.result(
+                self.session.cuda_graphs.run(self.name, self.place, graph, weights, call.inputs(), device)
+            )
         return graph.result(graph.run([*weights, *call.inputs()]))
 
     @functools.cached_property

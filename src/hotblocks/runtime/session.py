@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,6 +14,9 @@ from hotblocks.options import Options
 from hotblocks.runtime.accelerator import GRAPH_POOLS
 from hotblocks.runtime.cuda_graphs import CudaGraphs
 from hotblocks.runtime.report import EagerRecord, GraphRecord, summarise
+
+if TYPE_CHECKING:
+    from hotblocks.runtime.pager import Pager
 
 # On a GPU, these modes mean CUDA graphs, which are ours to capture. What is left of each is for the back end.
 _GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -27,6 +30,8 @@ class Session:
     def configure(self, options: Options) -> None:
         """Start afresh with new options. Graphs stay, and serve again where the options leave them valid."""
         self.options = options
+        self.pager: Pager | None = None
+        self.is_cut = False  # whether its regions are those of a model that streams
         self.compile_mode = _GRAPH_MODES.get(options.mode, options.mode)
         self.notes: dict[str, None] = {}
         self.not_called: dict[str, None] = {}
@@ -40,7 +45,7 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a model finds its graphs in the store again.
-        return Session, (self.options,)
+        return Session, (self.options,), {"pager": self.pager, "is_cut": self.is_cut}
 
     def uses_cuda_graphs(self, device: torch.device) -> bool:
         if device.type in GRAPH_POOLS:

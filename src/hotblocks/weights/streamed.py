@@ -96,7 +96,7 @@ class StreamedTensor(Tensor):
                 return cls(cell, layout, torch.empty(0, device=device or first.device).device)
         return _run_on_values(operator, args, kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -121,7 +121,7 @@ class StreamedTensor(Tensor):
     def tolist(self) -> Any:
         return self.read().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StreamedTensor({self.read()!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -42,8 +42,8 @@ def find_regions(model: nn.Module) -> list[Region]:
         # It is entered by `encode` and `decode`, which tile and slice round these two.
         halves = [(name, half) for name, half in model.named_children() if name in ("encoder", "decoder")]
         if halves:
-            return [Region(name, half, not _is_convolutional(half)) for name, half in halves]
-    if _is_convolutional(model):
+            return [Region(name, half, not is_convolutional(half)) for name, half in halves]
+    if is_convolutional(model):
         return [Region("", model, symbolic=False)]
     blocks = list(_declared_blocks(model, getattr(model, "_repeated_blocks", None) or ()))
     if not blocks:
@@ -58,7 +58,7 @@ def count_weights(modules: Iterable[nn.Module]) -> int:
     return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
-def _is_convolutional(model: nn.Module) -> bool:
+def is_convolutional(model: nn.Module) -> bool:
     sliding = (
         module
         for module in model.modules()
@@ -78,14 +78,14 @@ def _declared_blocks(parent: nn.Module, class_names: Iterable[str]) -> Iterator[
 
 
 def _stacked_blocks(parent: nn.Module) -> Iterator[nn.Module]:
-    if _is_stack(parent):
+    if is_stack(parent):
         yield from parent.children()
     else:
         for child in parent.children():
             yield from _stacked_blocks(child)
 
 
-def _is_stack(module: nn.Module) -> bool:
+def is_stack(module: nn.Module) -> bool:
     """A list of blocks, mostly of one class. A block has layers of its own, and can be called."""
     members = list(module.children())
     if not isinstance(module, nn.ModuleList | nn.Sequential) or not members:

@@ -1,0 +1,64 @@
+"""Estimates of the memory that computing takes, beside the weights."""
+
+from __future__ import annotations
+
+import inspect
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+# A token is 16x16 pixels of 4 frames in most models. Those that pack more need less.
+_PIXELS_A_TOKEN, _FRAMES_A_TOKEN = 256, 4
+# Live at once in a block, in units of tokens x width: its input, Q, K, V and a feed-forward layer, under guidance.
+_TENSORS_IN_A_BLOCK = 32
+# The same in a decoder, in units of pixels x the channels of its last layer. A video is decoded 4 frames at a time.
+_TENSORS_IN_A_DECODER = 12
+_SIDE = 1024
+# For kernels' workspaces and the allocator's gaps; on a CPU, for the compiler too.
+_OVERHEAD = {"cpu": 3 * 2**29}
+_GPU_OVERHEAD = 3 * 2**28
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What is going to be made, as far as that is known."""
+
+    height: int | None = None
+    width: int | None = None
+    frames: int | None = None
+    batch: int | None = None
+
+    def or_defaults(self, pipeline_class: Any) -> Picture:
+        parameters = inspect.signature(pipeline_class.__call__).parameters
+        defaults = {name: found.default for name, found in parameters.items() if type(found.default) is int}
+        return Picture(
+            self.height or defaults.get("height"),
+            self.width or defaults.get("width"),
+            self.frames or defaults.get("num_frames"),
+            self.batch,
+        )
+
+
+def denoising_bytes(denoisers: Iterable[nn.Module], picture: Picture, dtype: torch.dtype, device: torch.device) -> int:
+    layers = (layer for denoiser in denoisers for layer in denoiser.modules() if isinstance(layer, nn.Linear))
+    width = statistics.median_high([layer.in_features for layer in layers] or [0])
+    tokens = (picture.height or _SIDE) * (picture.width or _SIDE) // _PIXELS_A_TOKEN
+    tokens *= -(-(picture.frames or 1) // _FRAMES_A_TOKEN) * (picture.batch or 1)
+    return _TENSORS_IN_A_BLOCK * tokens * width * dtype.itemsize + _OVERHEAD.get(device.type, _GPU_OVERHEAD)
+
+
+def decoding_bytes(vae: Any, latents: torch.Tensor) -> int:
+    """For decoding these latents in one piece."""
+    convolutions = [layer for layer in vae.decoder.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
+    channels = convolutions[-1].in_channels if convolutions else 0
+    stages = len(getattr(vae.config, "block_out_channels", None) or range(4))
+    scale = getattr(vae, "spatial_compression_ratio", None) or 2 ** (stages - 1)
+    pixels = (
+        latents.shape[-2] * latents.shape[-1] * scale**2 * (1 if getattr(vae, "use_slicing", False) else len(latents))
+    )
+    frames = _FRAMES_A_TOKEN if latents.ndim == 5 and latents.shape[2] > 1 else 1
+    return _TENSORS_IN_A_DECODER * pixels * frames * channels * latents.element_size()

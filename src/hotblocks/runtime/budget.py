@@ -1,0 +1,77 @@
+"""From what the user asked for, and the models as they are, to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import nn
+
+from hotblocks import survey
+from hotblocks.byte_sizes import format_size
+from hotblocks.errors import HotblocksError
+from hotblocks.placement import weights_to_cast
+from hotblocks.plan import Manual, Picture, Plan, Sizes, activations, capacity, make_plan, smallest_budget
+from hotblocks.weights.streamed import StreamedTensor
+from hotblocks.weights.streams import can_stream
+from hotblocks.weights.units import measure
+
+
+@dataclass(frozen=True)
+class Budget:
+    memory: str | int | Callable[[str, nn.Module], Manual]
+    picture: Picture
+
+    def plan(self, components: Mapping[str, nn.Module], device: torch.device, dtype: torch.dtype | None = None) -> Plan:
+        """For the components as they will be on `device`, cast to `dtype`. It changes nothing, and reads no weight."""
+        denoisers = survey.denoisers(components)
+        sizes = []
+        for name, component in components.items():
+            dtypes = {id(weight): dtype for weight in weights_to_cast(component, dtype) if dtype}
+            sizes.append(measure(name, component, device, dtypes, every_step=name in denoisers))
+        if callable(self.memory):
+            plan = make_plan(sizes, {name: self.memory(name, model) for name, model in components.items()}, str(device))
+        elif self.memory != "auto":
+            plan = make_plan(sizes, capacity.budget_bytes(self.memory, device), str(device))
+        elif can_stream(device):
+            dtype = dtype or survey.main_weight(components).dtype
+            reserve = activations.denoising_bytes(denoisers.values(), self.picture, dtype, device)
+            plan = make_plan(sizes, _automatic(sizes, _room_for_weights(components, device), reserve), str(device))
+        else:
+            plan = Plan(str(device), None, tuple(sizes))
+        if plan.streams and not can_stream(device):
+            whole = format_size(sum(component.total for component in sizes))
+            raise HotblocksError(f"Weights stream to a CPU or a CUDA device, not to {device}. Allow it {whole}.")
+        return plan
+
+
+def held_bytes(components: Mapping[str, nn.Module], device: torch.device) -> int:
+    weights = (weight for model in components.values() for weight in (*model.parameters(), *model.buffers()))
+    return sum(
+        weight.numel() * weight.itemsize
+        for weight in weights
+        if weight.device == device and not isinstance(weight, StreamedTensor)
+    )
+
+
+def _room_for_weights(components: Mapping[str, nn.Module], device: torch.device) -> int:
+    """What is free, and what these weights take there already."""
+    held = held_bytes(components, device)
+    if device.type == "cpu":
+        # Weights that are mapped from a file, as from_pretrained leaves them, count as free already.
+        process = psutil.Process().memory_info()
+        held = min(held, process.rss - getattr(process, "shared", 0))
+    return capacity.free_and_total(device)[0] + held
+
+
+def _automatic(sizes: list[Sizes], room: int, reserve: int) -> int:
+    """The reserve is an estimate, so it gives way where the model could not run at all otherwise."""
+    least = smallest_budget(sizes)
+    if room < least:
+        raise HotblocksError(
+            f"Only {format_size(room)} of memory is free, and this model's weights need at least "
+            f"{format_size(least)}. Close other programs, or use dtype bf16."
+        )
+    return max(room - reserve, least)

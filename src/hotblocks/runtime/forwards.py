@@ -1,0 +1,66 @@
+"""Standing in for a module's `forward`, under any hooks that it has."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class StandIn:
+    module: nn.Module
+    inner: Callable[..., Any] | None = None  # what was there before, if not the class's own `forward`
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Pipelines read `forward`'s parameters to decide what to pass.
+        return inspect.signature(self.inner or own_forward(self.module))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    return type(module).forward.__get__(module)
+
+
+def stand_in_of(module: nn.Module) -> StandIn | None:
+    return next((table[key] for table, key in _slots(module) if isinstance(table[key], StandIn)), None)
+
+
+def put_innermost(stand_in: StandIn) -> bool:
+    """False if other code has replaced `forward` with a function that we cannot see into."""
+    module = stand_in.module
+    vars(module).setdefault("forward", own_forward(module))
+    replaced = stand_in_of(module) or own_forward(module)
+    slots = [(table, key) for table, key in _slots(module) if table[key] == replaced]
+    for table, key in slots:
+        table[key] = stand_in
+    if isinstance(replaced, StandIn):
+        stand_in.inner = replaced
+    return bool(slots)
+
+
+def put_outermost(stand_in: StandIn) -> None:
+    stand_in.inner, vars(stand_in.module)["forward"] = stand_in.module.forward, stand_in
+
+
+def remove(model: nn.Module, kind: type[StandIn] = StandIn) -> None:
+    """Take every stand-in of a kind out of a model."""
+    for module in model.modules():
+        for table, key in _slots(module):
+            while isinstance(found := table.get(key), kind):
+                if found.inner is None and table is vars(module) and key == "forward":
+                    del table[key]
+                else:
+                    table[key] = found.inner or own_forward(module)
+
+
+def _slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where a module's `forward` can be: on it, or wherever accelerate's and diffusers' hooks keep what they wrap."""
+    slots = [(vars(module), "forward"), (vars(module), "_old_forward")]
+    for link in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
+        slots += [(vars(link), "forward"), (vars(link), "original_forward")]
+    return [(table, key) for table, key in slots if key in table]

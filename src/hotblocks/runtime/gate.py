@@ -1,0 +1,75 @@
+"""Stands in for the `forward` of a module whose weights stream, outside its runner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from hotblocks import _torch
+from hotblocks._torch import pytree
+from hotblocks.errors import HotblocksError
+from hotblocks.runtime.forwards import StandIn, own_forward, stand_in_of
+from hotblocks.runtime.runner import Runner
+from hotblocks.weights.units import Unit
+
+if TYPE_CHECKING:
+    from hotblocks.runtime.pager import Pager
+
+
+class Gate(StandIn):
+    """An entrance is where a model is called from outside. It may have weights to fetch as well."""
+
+    def __init__(self, module: nn.Module, name: str, model: nn.Module, pager: Pager, *, is_entrance: bool) -> None:
+        self.module, self.name, self.model, self.pager, self.is_entrance = module, name, model, pager, is_entrance
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._call)(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        pager = self.pager
+        with pager.lock:
+            if pager.is_busy:  # One unit is calling another, whose weights then read themselves.
+                return self._uncompiled(args, kwargs)
+            if pager.replan_if_changed(self):
+                return (stand_in_of(self.module) or self.inner or own_forward(self.module))(*args, **kwargs)
+            if not self.is_entrance:
+                return self._with_weights(args, kwargs)
+            with pager.model_call(self.name):
+                return self._with_weights(args, kwargs)
+
+    def _with_weights(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def work(offset: int) -> Any:
+            if isinstance(self.inner, Runner):
+                self.inner.place = offset
+            return (self.inner or own_forward(self.module))(*args, **kwargs)
+
+        units = self.pager.units_of(self.module)
+        if not units:
+            return work(0)
+        if _torch.is_being_traced():
+            return self._uncompiled(args, kwargs)
+        if torch.is_grad_enabled() and _needs_gradients(units, args, kwargs):
+            if self.module.training:
+                raise HotblocksError(
+                    f"{self.name} cannot be trained while its weights stream, since the backward pass needs them after "
+                    "their memory has been reused. Leave `memory` out, or call .eval() and use torch.no_grad()."
+                )
+            self.pager.notify(
+                self.name, f"{self.name} runs eager and without read-ahead while gradients are on. Use torch.no_grad()."
+            )
+            return self._uncompiled(args, kwargs)
+        return self.pager.run(self.module, work)
+
+    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = self.inner if self.inner and not isinstance(self.inner, Runner) else own_forward(self.module)
+        return forward(*args, **kwargs)
+
+
+def _needs_gradients(units: Sequence[Unit], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    return any(tensor.requires_grad for tensor in (*inputs, *(weight for unit in units for weight in unit.weights)))

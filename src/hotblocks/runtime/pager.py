@@ -1,0 +1,191 @@
+"""Keeps a pipeline's weights within its budget: carries out the plan, and makes another when the models change."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotblocks import survey
+from hotblocks.plan import Plan, UnitKey
+from hotblocks.runtime import forwards, offload_hooks
+from hotblocks.runtime.budget import Budget
+from hotblocks.runtime.gate import Gate
+from hotblocks.runtime.install import place_runners, session_of
+from hotblocks.runtime.runner import Runner
+from hotblocks.weights import housing, streamed
+from hotblocks.weights.arena import Arena
+from hotblocks.weights.links import Link, open_link
+from hotblocks.weights.units import Unit, find_groups
+
+
+class Pager:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.lock = threading.RLock()
+        self.is_busy = False
+        self.plan: Plan | None = None
+        self.peak_bytes = 0
+        self.notes: dict[str, None] = {}
+        self._components: dict[str, nn.Module] = {}
+        self._departed: set[int] = set()
+        self._states: dict[str, list[Any]] = {}
+        self._keys: dict[nn.Module, list[UnitKey]] = {}
+        self._link: Link | None = None
+        self._arena: Arena | None = None
+        self._moved_in_last_call: dict[str, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy starts empty, so that copying one component does not copy them all. Each joins it when it is called.
+        return Pager, (self.budget,)
+
+    # Planning
+
+    def start(self, components: dict[str, nn.Module], plan: Plan) -> None:
+        """The components have their sessions, and those in the plan are on its device."""
+        self._components = dict(components)
+        self._arrange(plan)
+
+    def leave(self, model: nn.Module) -> None:
+        with self.lock:
+            self.release()
+            self._components = {name: other for name, other in self._components.items() if other is not model}
+            self._departed.add(id(model))
+            for module in model.modules():
+                self._keys.pop(module, None)
+            self._states = {}
+
+    def release(self) -> None:
+        """Give the arena's memory back, until the next call."""
+        with self.lock:
+            if self._arena:
+                self._arena.release()
+
+    def replan_if_changed(self, gate: Gate) -> bool:
+        """After a LoRA, `.to()` or new layers. Values that were written need no new plan."""
+        if id(gate.model) in self._departed:  # Someone kept the old `forward`.
+            return False
+        self._components.setdefault(gate.name, gate.model)
+        unchanged = bool(self._states) and all(unit.is_intact() for unit in self.units_of(gate.module))
+        if unchanged and (gate.is_entrance or gate.name not in self._states):
+            # A text encoder or VAE runs once an image, which is often enough to look at the resident components.
+            names = [gate.name] if gate.name in self._denoisers() else self._components
+            unchanged = all(self._states.get(name) == _state(self._components[name]) for name in names)
+        if unchanged:
+            return False
+        self._states = {}  # Should this fail or be interrupted, the next call tries again.
+        self.release()
+        offload_hooks.refuse(self._components, accelerate_too=True)
+        device = survey.main_weight(self._components).device
+        self._arrange(self.budget.plan(survey.on_device(self._components, device), device))
+        return True
+
+    def _arrange(self, plan: Plan) -> None:
+        device = torch.device(plan.device)
+        paged = {name: model for name, model in self._components.items() if plan.phase_of(name)}
+        for model in paged.values():
+            housing.move_out(model, device)
+        for name, model in self._components.items():
+            housing.move_in(model, only_fixed=name in paged)
+            forwards.remove(model, Gate)
+            session = session_of(model)
+            assert session is not None
+            session.pager = self
+            if session.is_cut == plan.keeps_whole(name):
+                place_runners(model, name, session, cut=not session.is_cut)
+        units = self._make_units(paged, device)
+        self._keys = {}
+        for name, model in paged.items():
+            self._place_gates(name, model, {key: unit for key, unit in units.items() if key[0] == name})
+        self._arena = None
+        if units:
+            if self._link is None or self._link.device != device:
+                self._link = open_link(device, self.notes.setdefault)
+            self._arena = Arena(plan, units, self._link)
+        self.plan = plan
+        self._note_peak()
+        self._states = {name: _state(model) for name, model in self._components.items()}
+
+    def _make_units(self, paged: dict[str, nn.Module], device: torch.device) -> dict[UnitKey, Unit]:
+        """Those that have not changed are used again, since their weights may be pinned already."""
+        old = self._arena.units.values() if self._arena else ()
+        intact = {(*unit.modules, *map(id, unit.weights)): unit for unit in old if unit.is_intact()}
+        return {
+            (name, index): intact.get((*group.modules, *map(id, group.weights))) or Unit(group, device)
+            for name, model in paged.items()
+            for index, group in enumerate(find_groups(model))
+        }
+
+    def _place_gates(self, name: str, model: nn.Module, units: dict[UnitKey, Unit]) -> None:
+        # A region that holds several units, as an uncut UNet does, needs them all at once.
+        regions = (module for module in model.modules() if isinstance(forwards.stand_in_of(module), Runner))
+        region_of = {layer: region for region in regions for layer in region.modules()}
+        keys: dict[nn.Module, list[UnitKey]] = defaultdict(list)
+        for key, unit in units.items():
+            for module in dict.fromkeys(region_of.get(module, module) for module in unit.modules):
+                keys[module].append(key)
+        self._keys |= keys
+        entrances = survey.entrances(model)
+        for module in dict.fromkeys((*keys, *entrances)):
+            gate = Gate(module, name, model, self, is_entrance=module in entrances)
+            if not forwards.put_innermost(gate):
+                forwards.put_outermost(gate)
+
+    def _denoisers(self) -> list[str]:
+        return [sizes.name for sizes in self.plan.components if sizes.every_step] if self.plan else []
+
+    # Running
+
+    def units_of(self, module: nn.Module) -> list[Unit]:
+        return [self._arena.units[key] for key in self._keys.get(module, ())] if self._arena else []
+
+    def run(self, module: nn.Module, work: Callable[[int], Any]) -> Any:
+        assert self._arena is not None
+        try:
+            self.is_busy = True
+            return self._arena.run(self._keys[module], work)
+        finally:
+            self.is_busy = False
+
+    @contextmanager
+    def model_call(self, name: str) -> Iterator[None]:
+        arena = self._arena
+        moved_before, streamed.READS.largest = arena.bytes_moved if arena else 0, 0
+        yield
+        self._moved_in_last_call[name] = arena.bytes_moved - moved_before if arena else 0
+        if beside := streamed.READS.largest:
+            self.notes[f"{name} read weights outside their own layer's call, taking memory beside the plan's."] = None
+        self._note_peak(beside)
+
+    def notify(self, name: str, message: str) -> None:
+        if (model := self._components.get(name)) is not None and (session := session_of(model)):
+            session.notify(message)
+
+    # Accounts
+
+    def bytes_moved_per_step(self) -> int:
+        return sum(self._moved_in_last_call.get(name, 0) for name in self._denoisers())
+
+    def seconds_waited(self) -> float:
+        with self.lock:
+            return self._link.seconds_waited() if self._link else 0.0
+
+    def _note_peak(self, beside: int = 0) -> None:
+        if self.plan:
+            arena = self._arena.allocated_bytes if self._arena else 0
+            self.peak_bytes = max(self.peak_bytes, self.plan.weight_bytes - self.plan.arena_bytes + arena + beside)
+
+
+def _state(model: nn.Module) -> list[Any]:
+    """All that a plan depends on, and that a hook which moves weights would change."""
+    state: list[Any] = []
+    for module in model.modules():
+        attributes = vars(module)
+        state.append((id(module), "_hf_hook" in attributes, *getattr(attributes.get("_diffusers_hook"), "hooks", ())))
+        state += [(id(weight), weight.dtype, weight.device) for weight in module.parameters(recurse=False)]
+    return state

@@ -1,0 +1,32 @@
+"""The parts that a pipeline's models play."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from hotblocks.survey.regions import find_regions, is_autoencoder, why_eager
+
+
+def denoisers(components: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Those that run at every step. A model on its own is taken to."""
+    found = {name: model for name, model in components.items() if not why_eager(model, in_pipeline=True)}
+    return found or dict(components)
+
+
+def main_weight(components: Mapping[str, nn.Module]) -> torch.Tensor:
+    """The denoiser's largest weight, which stands for the model's device and dtype."""
+    weights = (weight for model in denoisers(components).values() for weight in model.parameters())
+    return max(weights, key=torch.Tensor.numel, default=torch.empty(0))
+
+
+def on_device(components: Mapping[str, nn.Module], device: torch.device) -> dict[str, nn.Module]:
+    """People keep a text encoder on the CPU on purpose, where it takes none of a GPU's budget."""
+    return {name: model for name, model in components.items() if main_weight({name: model}).device == device}
+
+
+def entrances(model: nn.Module) -> list[nn.Module]:
+    """The modules that are called from outside."""
+    return [region.module for region in find_regions(model)] if is_autoencoder(model) else [model]

@@ -1,0 +1,143 @@
+"""Brings a unit's weights into the arena, in the background and in order."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hotblocks.byte_sizes import format_size
+from hotblocks.errors import HotblocksError
+from hotblocks.plan.capacity import host_can_spare
+from hotblocks.weights.sources import MemorySource, Source
+from hotblocks.weights.streams import STREAMS, Mark, has_own_memory
+from hotblocks.weights.units import Unit
+
+
+class Link:
+    """For a CPU: a thread reads from the files straight into the arena."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="hotblocks-weights")
+        self._waited = 0.0
+
+    def serve(self, units: Collection[Unit]) -> None:
+        """From now on, these are all the units that it will be asked for."""
+
+    def finish(self) -> None:
+        """Return once no transfer holds on to its target."""
+        self._worker.submit(int).result()
+
+    def allocate(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.uint8, device=self.device)
+
+    def start(self, unit: Unit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
+        """The caller has run, or queued, all the work that reads what `target` holds now."""
+        return self._worker.submit(_read, unit, sources, target)
+
+    def wait(self, transfer: Future[Mark]) -> None:
+        """Work that the caller does from now on sees the transfer's result."""
+        started = time.perf_counter()
+        transfer.result()
+        self._waited += time.perf_counter() - started
+
+    def seconds_waited(self) -> float:
+        return self._waited
+
+
+@dataclass
+class _Pinned:
+    buffer: Tensor
+    sources: Sequence[Source] = ()
+    last_copy: Mark | None = None
+
+
+class DeviceLink(Link):
+    """For a GPU. A unit is pinned at its first transfer; once the host is short, the rest come from their sources."""
+
+    def __init__(self, device: torch.device, note: Callable[[str], None]) -> None:
+        super().__init__(device)
+        self._streams, self._note = STREAMS[device.type](device), note
+        self._largest_unit = 0
+        self._pinned: dict[Unit, _Pinned] = {}
+        self._stages: list[_Pinned] = []
+        self._turns = itertools.count()
+        self._stalls: deque[tuple[Mark, Mark]] = deque()
+
+    def serve(self, units: Collection[Unit]) -> None:
+        self._pinned = {unit: self._pinned[unit] for unit in units if unit in self._pinned}
+        self._largest_unit, self._stages = max(unit.size for unit in units), []
+
+    def allocate(self, count: int) -> Tensor:
+        return self._streams.allocate(count)
+
+    def start(self, unit: Unit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
+        return self._worker.submit(self._transfer, unit, sources, target, self._streams.mark_compute())
+
+    def wait(self, transfer: Future[Mark]) -> None:
+        before = self._streams.mark_compute()
+        self._streams.compute_waits(transfer.result())
+        self._stalls.append((before, self._streams.mark_compute()))
+        self.seconds_waited()
+
+    def seconds_waited(self) -> float:
+        while self._stalls and (seconds := self._streams.seconds_between(*self._stalls[0])) is not None:
+            self._stalls.popleft()
+            self._waited += seconds
+        return self._waited
+
+    def _transfer(self, unit: Unit, sources: Sequence[Source], target: Tensor, target_is_free: Mark) -> Mark:
+        pinned = self._pinned.get(unit)
+        if pinned is None or not all(old is new for old, new in zip(pinned.sources, sources, strict=True)):
+            pinned = self._pin(unit, sources) or self._stage(unit, sources)
+        self._streams.copies_wait(target_is_free)
+        pinned.last_copy = self._streams.copy(target, pinned.buffer[: unit.size])
+        return pinned.last_copy
+
+    def _pin(self, unit: Unit, sources: Sequence[Source]) -> _Pinned | None:
+        # Never into its old buffer: a copy of the model may share the sources that live there.
+        self._pinned.pop(unit, None)
+        in_memory = all(isinstance(source, MemorySource) for source in sources)
+        if not host_can_spare(0 if in_memory else unit.size):
+            self._note("Host memory is short, so some weights stream from their files at each call.")
+            return None
+        try:
+            pinned = _Pinned(self._streams.pin(unit.size), sources)
+        except (MemoryError, OSError) as error:
+            self._note(f"Some weights could not be pinned, so they take an extra copy at each call ({error}).")
+            return None
+        _read(unit, sources, pinned.buffer)
+        for source, part in unit.parts(pinned.buffer, sources):
+            if isinstance(source, MemorySource):
+                source.values = part  # so that the host holds it once
+        self._pinned[unit] = pinned
+        return pinned
+
+    def _stage(self, unit: Unit, sources: Sequence[Source]) -> _Pinned:
+        """Two buffers take turns: one is read into while the other is copied from."""
+        try:
+            self._stages = self._stages or [_Pinned(self._streams.pin(self._largest_unit)) for _ in range(2)]
+        except (MemoryError, OSError) as error:
+            needed = format_size(2 * self._largest_unit)
+            raise HotblocksError(f"Streaming needs {needed} of pinned host memory ({error}). Free some.") from None
+        stage = self._stages[next(self._turns) % len(self._stages)]
+        if stage.last_copy is not None:
+            self._streams.host_waits(stage.last_copy)
+        _read(unit, sources, stage.buffer)
+        return stage
+
+
+def open_link(device: torch.device, note: Callable[[str], None]) -> Link:
+    return DeviceLink(device, note) if has_own_memory(device) else Link(device)
+
+
+def _read(unit: Unit, sources: Sequence[Source], buffer: Tensor) -> None:
+    for source, part in unit.parts(buffer, sources):
+        source.read_into(part)
