@@ -6,82 +6,24 @@ import sys
 import warnings
 from pathlib import Path
 
+import command_line
 import diffusers
 import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
+from command_line import assert_same, plain
 from PIL import Image
 from tiny_pipelines import build, input_image
 
 import hotblocks
-from hotblocks.cli import main
 from hotblocks.cli.progress import Display
+
+command, after_load = command_line.command, command_line.after_load
 
 PROMPT = "a [/bold] bear :smile: é"
 TEXT = ["--prompt", PROMPT, "--height", 32, "--width", 48]
 TEXT_ARGUMENTS = {"prompt": PROMPT, "height": 32, "width": 48}
-
-
-class Command:
-    """`hotblocks generate`, run in this process in an empty folder."""
-
-    def __init__(self, saved, capfd):
-        self._saved, self._capfd = saved, capfd
-
-    def run(self, model, *flags):
-        folder = self._saved(model) if isinstance(model, str) else model
-        self._capfd.readouterr()
-        # Of a flag given twice the last counts, so tests can override these.
-        defaults = ["--steps", 2, "--device", "cpu", "--dtype", "fp32", "--no-compile"]
-        status = main([str(word) for word in ("generate", folder, *defaults, *flags)])
-        self.out, self.err = self._capfd.readouterr()
-        return status
-
-    def outcome(self, model, *flags):
-        assert self.run(model, "--json", *flags) == 0, self.err
-        return json.loads(self.out)
-
-    def pictures(self, model, *flags):
-        return np.stack([imageio.imread(file) for file in self.outcome(model, *flags)["files"]])
-
-    def error(self, model, *flags):
-        before = set(Path().rglob("*"))
-        assert self.run(model, *flags) == 2
-        assert self.out == ""
-        assert set(Path().rglob("*")) == before
-        [line] = self.err.splitlines()
-        return line
-
-
-@pytest.fixture
-def command(saved, capfd, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Command(saved, capfd)
-
-
-@pytest.fixture
-def after_load(monkeypatch):
-    """Register a change to the pipeline that the command loads."""
-    load = hotblocks.load
-
-    def register(change):
-        def load_and_change(*arguments, **options):
-            change(pipe := load(*arguments, **options))
-            return pipe
-
-        monkeypatch.setattr(hotblocks, "load", load_and_change)
-
-    return register
-
-
-def plain(pipe, seed, **arguments):
-    result = pipe(**{"num_inference_steps": 2, **arguments}, generator=torch.Generator().manual_seed(seed))
-    return np.stack(result.images)
-
-
-def assert_same(actual, expected):
-    np.testing.assert_allclose(actual.astype(int), expected.astype(int), atol=1)
 
 
 def test_the_main_job_compiled_matches_diffusers(command):
@@ -214,6 +156,10 @@ def test_an_unwritable_output_is_found_before_the_model_is_looked_for(command):
         ("ddpm", ["--dtype", "int8"], "dtype cannot be"),
         ("ddpm", ["--output", "a.jpg"], "Cannot write .jpg"),
         ("ddpm", ["--output", "a.mp4"], "makes images"),
+        ("ddpm", ["--memory", 8], "ambiguous"),
+        ("ddpm", ["--memory", "2KiB"], "The smallest that works is"),
+        ("ddpm", ["--vae-tiling"], "no VAE that can do tiling"),
+        ("ddpm", ["--repeat", 0], "--repeat"),
         ("sd", [], "needs --prompt"),
         ("sd", ["--prompt", "\udcff"], "not valid UTF-8"),
         ("sd", [*TEXT, "--guidance-scale", "nan"], "--guidance-scale"),
@@ -278,6 +224,7 @@ def test_out_of_memory_is_an_error(command, after_load):
     after_load(lambda pipe: pipe.unet.register_forward_pre_hook(lambda *_: torch.empty(2**58)))
     assert command.run("ddpm") == 2
     assert command.err.splitlines()[-1].startswith("error: Out of memory")
+    assert "--memory" in command.err.splitlines()[-1]
 
 
 def test_ctrl_c_while_writing_leaves_no_file(command, monkeypatch):
@@ -304,8 +251,51 @@ def test_compiles_and_fallbacks_are_shown(capfd, monkeypatch, terminal):
     assert all(text in err for text in ("Compiling [/block]", "Compiled [/block]", "warning: [b]Block runs eager\n"))
 
 
+def test_a_dry_run_needs_no_inputs_and_makes_nothing(command, after_load):
+    after_load(lambda _: pytest.fail("it loaded the pipeline"))
+    whole = command.outcome("qwen_edit", "--dry-run")
+    assert whole["format_version"] == 1
+    assert not any(row["streamed_bytes"] for row in whole["plan"]["components"])
+    budget = whole["plan"]["weight_bytes"] // 2
+    assert command.outcome("qwen_edit", "--dry-run", "--memory", budget)["plan"]["weight_bytes"] <= budget
+    assert command.run("qwen_edit", "--dry-run", "--memory", budget) == 0
+    assert all(name in command.out for name in ("transformer", "text_encoder", "vae"))
+    assert not list(Path().iterdir())
+
+
+def test_a_budget_streams_as_the_dry_run_said(command):
+    resident = command.pictures("flux", *TEXT, "--seed", 0)
+    assert "Streaming" not in command.err
+    budget = command.outcome("flux", "--dry-run")["plan"]["weight_bytes"] // 3
+    plan = command.outcome("flux", "--dry-run", "--memory", budget)["plan"]
+    assert_same(command.pictures("flux", *TEXT, "--seed", 0, "--memory", budget), resident)
+    outcome = json.loads(command.out)
+    assert outcome["plan"] == plan
+    assert 0 < outcome["report"]["peak_weight_bytes"] <= budget
+    assert "Streaming weights" in command.err
+
+
+def test_warmup_and_repeat_time_the_same_call(command, after_load):
+    once, calls = command.pictures("ddpm", "--seed", 0), []
+    after_load(lambda pipe: pipe.unet.register_forward_pre_hook(lambda *_: calls.append(None)))
+    assert np.array_equal(command.pictures("ddpm", "--seed", 0, "--warmup", 1, "--repeat", 2), once)
+    seconds = json.loads(command.out)["seconds"]
+    assert len(calls) == 3 * 2
+    assert seconds["generate"] == pytest.approx(np.mean(seconds["calls"][1:]))
+
+
+def test_vae_tiling_and_slicing_match_diffusers(command):
+    pipe, arguments = build("sd"), {**TEXT_ARGUMENTS, "num_images_per_prompt": 2}
+    whole = plain(pipe, 0, **arguments)
+    pipe.vae.enable_tiling()
+    pictures = command.pictures("sd", *TEXT, "--batch", 2, "--seed", 0, "--vae-tiling", "--vae-slicing")
+    assert_same(pictures, plain(pipe, 0, **arguments))
+    assert np.abs(pictures.astype(int) - whole).max() > 5
+    assert json.loads(command.out)["settings"]["vae"] == ["tiling", "slicing"]
+
+
 def test_help_lists_the_options_and_imports_no_torch():
     arguments = [sys.executable, "-X", "importtime", "-m", "hotblocks", "generate", "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    assert "--no-cuda-graphs" in result.stdout
+    assert all(flag in result.stdout for flag in ("--no-cuda-graphs", "--memory", "--layerwise-offload"))
     assert "torch" not in [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]

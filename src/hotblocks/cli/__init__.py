@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from hotblocks.cli import cache_dit_flags
 from hotblocks.cli.bench import bench
 from hotblocks.cli.generate import generate
 from hotblocks.errors import HotblocksError, is_out_of_memory
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate)
+app.command(epilog=cache_dit_flags.HELP)(generate)
 app.command()(bench)
 
 
@@ -48,13 +49,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except typer.TyperException as error:
         usage = getattr(getattr(error, "ctx", None), "command_path", "hotblocks")
+        refusal = cache_dit_flags.why_refused(getattr(error, "option_name", ""))
+        if refusal and usage.endswith(" generate"):
+            return _fail(refusal)
         return _fail(f"{error.format_message().rstrip('.')}. See `{usage} --help`.")
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        return _fail("Out of memory. Use a smaller --batch or size, or --dtype bf16.")
+        return _fail(
+            "Out of memory. Give the weights less with --memory, or use a smaller --batch or size, or --dtype bf16."
+        )
 
 
 def _fail(message: str) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hotblocks.cli.option_flags import flag as _flag
 from hotblocks.cli.sizes import check_sizes, default_side
 from hotblocks.errors import HotblocksError, first_line
 
@@ -33,16 +34,13 @@ _NEEDS_IMAGE = re.compile("Edit|Img2Img|ImageTo|Image2|Inpaint|Fill|Upscale|Pix2
 _TAKES_ONE_IMAGE = re.compile("EditPipeline|Kontext|Img2Img|ImageTo|Image2|Upscale|Pix2Pix|Variation")
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 class Call:
     """One call, checked first against the pipeline's class, which needs no weights, then against the pipeline."""
 
-    def __init__(self, pipeline_class: Any, flags: dict[str, Any]) -> None:
+    def __init__(self, pipeline_class: Any, flags: dict[str, Any], preset_flags: dict[str, Any]) -> None:
         self.name = pipeline_class.__name__
-        self.given = {name: value for name, value in flags.items() if value is not None}
+        self.typed = {name: value for name, value in flags.items() if value is not None}
+        self.given = preset_flags | self.typed
         self.accepted = dict(list(inspect.signature(pipeline_class.__call__).parameters.items())[1:])
         self.parameter_of = {
             flag: found[0]
@@ -60,6 +58,8 @@ class Call:
         if unusable := [_flag(name) for name in self.given if name not in usable]:
             listed = ", ".join(map(_flag, [*usable, "scheduler"]))
             raise HotblocksError(f"{self.name} cannot use {' or '.join(unusable)}. It takes {listed}.")
+
+    def check_complete(self) -> None:
         required = {
             name
             for name, parameter in self.accepted.items()
@@ -100,7 +100,7 @@ class Call:
     def idle_flags(self, pipe: Any) -> list[str]:
         """A notice for each flag that the pipeline accepts, and with these weights or values ignores."""
         notices = []
-        negative = "negative_prompt" in self.given
+        negative = "negative_prompt" in self.typed
         if (true_scale := self.value("true_cfg_scale")) is not None:
             config = getattr(getattr(pipe, "transformer", None), "config", {})
             if "guidance_scale" in self.given and not config.get("guidance_embeds", True):

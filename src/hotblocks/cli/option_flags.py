@@ -1,4 +1,4 @@
-"""Command-line flags made from the definition of the options."""
+"""Command-line flags made from a definition, such as that of the options."""
 
 from __future__ import annotations
 
@@ -11,22 +11,38 @@ import typer
 
 from hotblocks.options import Options
 
+Command = Callable[..., None]
 
-def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer a flag for each option in place of the command's `**options`. One that is not given is None."""
-    signature = inspect.signature(command, eval_str=True)
-    parameters = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def with_flags(annotations: dict[str, Any]) -> Callable[[Command], Command]:
+    """Show typer these flags in place of the command's `**keywords`. One that is not given is None."""
+
+    def add(command: Command) -> Command:
+        signature = inspect.signature(command, eval_str=True)
+        parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in annotations.items()
+        ]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return add
+
+
+def with_option_flags(command: Command) -> Command:
+    """A flag for each option."""
+    annotations: dict[str, Any] = {}
     for option in fields(Options):
-        flag, about = option.name.replace("_", "-"), option.metadata
-        annotation: Any
+        on, off, about = flag(option.name), flag(f"no_{option.name}"), option.metadata
         if about["switch"]:
-            annotation = Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", help=about["help"])]
+            annotations[option.name] = Annotated[bool | None, typer.Option(f"{on}/{off}", help=about["help"])]
         else:
             choices = f" One of: {', '.join(about['choices'])}." if about["choices"] else ""
-            annotation = Annotated[str | None, typer.Option(f"--{flag}", help=about["help"] + choices)]
-        parameters.append(
-            inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        )
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+            annotations[option.name] = Annotated[str | None, typer.Option(on, help=about["help"] + choices)]
+    return with_flags(annotations)(command)

@@ -45,6 +45,10 @@ def set_scheduler(pipe: Any, asked: str) -> None:
         pipe.scheduler = getattr(diffusers, chosen).from_config(current.config)
 
 
+def build_scheduler(config: dict[str, Any]) -> Any:
+    return getattr(diffusers, config["_class_name"]).from_config(config)
+
+
 def _sound_schedulers(pipe: Any) -> dict[str, str]:
     """Short names and classes. A scheduler of the wrong kind mostly runs without complaint, and makes noise."""
     own, config = type(pipe.scheduler).__name__, pipe.scheduler.config

@@ -1,0 +1,106 @@
+"""The flags that `generate` takes because cache-dit has them, and what to say about those it does not take."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+from hotblocks.cli.layerwise import MAIN, TEXT
+from hotblocks.cli.option_flags import flag
+from hotblocks.errors import HotblocksError
+
+HELP = """\b
+cache-dit's flags work too:
+  --max-autotune  --cuda-graph  --full-graph  --disable-fuse-lora
+  --cpu-offload  --sequential-cpu-offload  --layerwise-offload
+  --layerwise-[text-]async-transfer      --layerwise-[text-]transfer-buckets N
+  --layerwise-[text-]prefetch-limit      --layerwise-[text-]max-copy-streams N
+  --layerwise-[text-]persistent-bins N   --layerwise-[text-]persistent-buckets N
+  --layerwise-[text-]max-inflight-prefetch-bytes SIZE
+--memory alone does the work of all the offloading flags.
+"""
+
+
+def _hidden(kind: Any, *spellings: str, **limits: Any) -> Any:
+    return Annotated[kind | None, typer.Option(*spellings, hidden=True, **limits)]
+
+
+def _tuning_flags(prefix: str) -> dict[str, Any]:
+    made = {}
+    for name in (prefix + "async_transfer", prefix + "prefetch_limit"):
+        # Text encoders inherit the main value, so their switches can also be turned off.
+        made[name] = _hidden(bool, flag(name) + f"/{flag('no_' + name)}" * (prefix == TEXT))
+    counts = {"transfer_buckets": 1, "max_copy_streams": 1, "persistent_buckets": 0, "persistent_bins": 1}
+    made |= {prefix + name: _hidden(int, flag(prefix + name), min=least) for name, least in counts.items()}
+    size = prefix + "max_inflight_prefetch_bytes"
+    return made | {size: _hidden(str, flag(size))}
+
+
+FLAGS: dict[str, Any] = {
+    "max_autotune": _hidden(bool, "--max-autotune", "--tune"),
+    "cuda_graph": _hidden(bool, "--cuda-graph"),
+    "full_graph": _hidden(bool, "--full-graph", "--compile-full-graph"),
+    "disable_fuse_lora": _hidden(bool, "--disable-fuse-lora"),
+    "cpu_offload": _hidden(bool, "--cpu-offload", "--cpu-offload-model"),
+    "sequential_cpu_offload": _hidden(bool, "--sequential-cpu-offload"),
+    "layerwise_offload": _hidden(bool, "--layerwise-offload", "--module-layerwise-cpu-offload"),
+    **_tuning_flags(MAIN),
+    **_tuning_flags(TEXT),
+}
+
+# Patterns for whole flags, less their dashes. The first that matches gives the advice.
+_REFUSED = {
+    r"cache(-summary)?|summary|[FB]n(-compute-blocks)?|rdt|residual-diff-threshold|max-(warmup|.*cached)-steps|ws|wi"
+    r"|warmup-interval|mcc?|taylorseer.*|dmd.*|foca|steps-mask|mask-policy|scm": (
+        "hotblocks has no step cache. For fewer steps, use --steps or a lightning preset"
+    ),
+    r"q|q-.*|quantize.*|(float8|int[48]|nvfp4|svdq).*|(disable|no)-(per-.*|regional(-quantize)?)": (
+        "hotblocks does not quantise. To fit a model, use --memory"
+    ),
+    r"parallel.*|ulysses.*|uaa|ufp8|uaqkv|ring-.*|rotate|no-fp32|device-map.*": (
+        "hotblocks runs on one device. Choose it with --device, and fit the model with --memory"
+    ),
+    "attn": "hotblocks uses the model's own attention. Leave it out",
+    "compile-vae": "VAEs run eager here. In Python, hotblocks.optimize(pipe.vae) compiles an image VAE",
+    "compile-text(-encoder)?": "text encoders run once a picture, too seldom to repay compiling. Leave it out",
+    "compile-controlnet|force-compile-dynamic|disable-compile-.*|no-regional-compile|no-rc": (
+        "hotblocks compiles every denoiser block by block, and chooses which sizes are symbolic. Leave it out"
+    ),
+    "(transformer|controlnet)-path": "a pipeline is read from one folder. Link it in there, and use --model-path",
+    "mask-image-path|extra-input-kwargs": "call the pipeline from Python, by hotblocks.load",
+    "input-(height|width)": "resize the image first, or set the result's size with --height and --width",
+    "skip-neg.*": "to run without guidance, use --true-cfg-scale 1 or --guidance-scale 1",
+    "warmup-(steps|num-inference-steps|seed|prompt)": "--warmup repeats the real call. Leave it out",
+    "gen(erator)?-device": "noise is always drawn on the CPU, so that --seed means the same everywhere. Leave it out",
+    "track-memory|mem": "the report has the weights' peak, and --memory sets a budget",
+    "profile.*": "to measure a step, use `hotblocks bench`",
+    "config(-path)?": "give the settings as flags",
+}
+
+
+def why_refused(spelling: str) -> str | None:
+    """What to say about a flag that `generate` lacks, if it is one of cache-dit's."""
+    advice = next((text for pattern, text in _REFUSED.items() if re.fullmatch(f"--(?:{pattern})", spelling)), None)
+    return advice and f"cache-dit's {spelling} is not supported: {advice}."
+
+
+def with_compile_flags(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Our options, with those that cache-dit's compile flags stand for."""
+    graphs = "cuda_graph" in given or options.get("cuda_graphs")
+    meanings = {
+        "max_autotune": ("mode", "max-autotune" if graphs else "max-autotune-no-cudagraphs"),
+        "cuda_graph": ("cuda_graphs", True),
+        "full_graph": ("strict", True),
+    }
+    merged = dict(options)
+    for name, (option, value) in meanings.items():
+        if name not in given:
+            continue
+        if options.get("compile") is False:
+            raise HotblocksError(f"{flag(name)} contradicts --no-compile. Leave one out.")
+        if merged.setdefault(option, value) != value:
+            ours = flag(option if option == "mode" else f"no_{option}")
+            raise HotblocksError(f"{flag(name)} contradicts {ours}. Leave one out.")
+    return merged

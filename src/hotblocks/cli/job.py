@@ -1,0 +1,199 @@
+"""One `generate` command, with its flags parsed: planning it, or running it."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import hotblocks
+from hotblocks.byte_sizes import format_size
+from hotblocks.errors import HotblocksError
+from hotblocks.options import Options
+
+if TYPE_CHECKING:
+    from hotblocks.cli.call import Call
+    from hotblocks.cli.layerwise import Offload
+    from hotblocks.cli.lora import Lora
+    from hotblocks.cli.outputs import Destination
+    from hotblocks.cli.presets import Preset
+    from hotblocks.cli.progress import Display
+    from hotblocks.loading import Checkpoint
+    from hotblocks.plan import Picture, Plan
+
+DEFAULT_FPS = 16.0
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    revision: str | None
+    preset: Preset | None
+    flags: dict[str, Any]  # for the pipeline's call; None where left out
+    image_paths: list[str]
+    scheduler: str | None
+    lora: Lora | None
+    options: dict[str, Any]
+    offload: Offload | None
+    vae_modes: list[str]
+    warmup: int
+    repeat: int
+
+    def plan(self, display: Display) -> tuple[Checkpoint, Plan]:
+        """Downloads no weights, and reads none of the model's."""
+        images = self._read_images()
+        from hotblocks import api
+
+        with display.catching_logs():
+            checkpoint, call = self._open(images, headers_only=True)
+            if self.lora is not None and self.lora.path is not None:
+                self.lora.check_against(checkpoint)
+            plan = api.plan_checkpoint(checkpoint, self._options(), _picture(call))
+        self._warn_of_idle_offload_flags(checkpoint, display)
+        return checkpoint, plan
+
+    def run(self, destination: Destination, display: Display) -> dict[str, Any]:
+        images = self._read_images()
+        from hotblocks import api
+
+        started = time.perf_counter()
+        with display.catching_logs():
+            # Headers are enough to tell whether a LoRA fits, which should not wait for a download.
+            checkpoint, call = self._open(images, headers_only=self.lora is not None)
+            call.check_complete()
+            destination.check_kind(video=call.makes_video)
+            if lora := self.lora and self.lora.downloaded():
+                lora.check_against(checkpoint)
+                checkpoint, call = self._open(images, headers_only=False)
+            with display.loading(checkpoint.name):
+                pipe = api.load_checkpoint(checkpoint, self._options(), _picture(call))
+                self._adjust(pipe)
+                call.check_against(pipe)
+                if lora:
+                    lora.apply(pipe)
+            plan = api.plan_of(pipe)
+            self._say_what_was_chosen(pipe, plan, display)
+            self._warn_of_idle_offload_flags(checkpoint, display)
+            for notice in call.idle_flags(pipe):
+                display.warn(notice)
+
+            load_seconds = time.perf_counter() - started
+            seed = call.given.get("seed", secrets.randbelow(2**32))
+            seconds = []
+            for _ in range(self.warmup + self.repeat):
+                started = time.perf_counter()
+                with display.denoising(pipe):
+                    results = call.run(pipe, seed)
+                seconds.append(time.perf_counter() - started)
+
+        report = hotblocks.report(pipe)
+        settings = self._settings(checkpoint, pipe, call, results.shape)
+        settings |= {"seed": seed, "device": report.device, "dtype": report.dtype, "lora": lora and lora.to_dict()}
+        for name in ("height", "width", "frames", "batch"):
+            if call.given.get(name) not in (None, settings[name]):
+                display.warn(f"{call.name} changed --{name} {call.given[name]} to {settings[name]}.")
+        return {
+            "format_version": 1,
+            "files": [str(path) for path in destination.write(results, settings)],
+            "settings": settings,
+            "seconds": {"load": load_seconds, "generate": fmean(seconds[self.warmup :]), "calls": seconds},
+            "memory": plan and self.equivalent_memory(plan),
+            "plan": plan and plan.to_dict(),
+            "report": report,
+        }
+
+    def equivalent_memory(self, plan: Plan) -> str | None:
+        """The --memory that the offloading flags amount to, if there are any."""
+        return None if self.offload is None else format_size(plan.weight_bytes)
+
+    def equivalence_lines(self, plan: Plan) -> list[str]:
+        memory = self.equivalent_memory(plan)
+        return [f"The offloading flags amount to --memory {memory}."] if memory else []
+
+    def _read_images(self) -> list[Any]:
+        from hotblocks.cli.images import read_image
+        from hotblocks.cli.samples import draw_sample
+
+        if self.image_paths or self.preset is None:
+            return [read_image(path) for path in self.image_paths]
+        size = self.preset.flags["width"], self.preset.flags["height"]
+        return [draw_sample(name, *size) for name in self.preset.images]
+
+    def _open(self, images: list[Any], *, headers_only: bool) -> tuple[Checkpoint, Call]:
+        from hotblocks.cli.call import Call
+        from hotblocks.loading import open_checkpoint
+        from hotblocks.placement import choose_device, choose_dtype
+
+        # A mistake in either should not wait for a download.
+        device = choose_device(self.options.get("device", "auto"))
+        choose_dtype(self.options.get("dtype", "auto"), device, has_vae=True)
+        checkpoint = open_checkpoint(self.model, self.revision, headers_only=headers_only)
+        if self.preset is not None:
+            checkpoint = self.preset.with_own_pipeline(checkpoint)
+        flags = {**self.flags, "image": images or None}
+        return checkpoint, Call(checkpoint.pipeline_class, flags, self.preset.flags if self.preset else {})
+
+    def _options(self) -> Options:
+        options = Options.from_keywords(self.options)
+        return options if self.offload is None else replace(options, memory=self.offload)
+
+    def _adjust(self, pipe: Any) -> None:
+        from hotblocks.cli.schedulers import build_scheduler, set_scheduler
+
+        if self.preset is not None and self.preset.scheduler is not None:
+            pipe.scheduler = build_scheduler(self.preset.scheduler)
+        if self.scheduler is not None:
+            set_scheduler(pipe, self.scheduler)
+        vae = getattr(pipe, "vae", None)
+        for mode in self.vae_modes:
+            if not hasattr(vae, f"use_{mode}"):
+                raise HotblocksError(f"{type(pipe).__name__} has no VAE that can do {mode}. Leave --vae-{mode} out.")
+            getattr(vae, f"enable_{mode}")()
+
+    def _say_what_was_chosen(self, pipe: Any, plan: Plan | None, display: Display) -> None:
+        for note in hotblocks.report(pipe).notes:
+            display.say(note)
+        if plan is not None and plan.streams:
+            peak = f"Streaming weights, with at most {format_size(plan.weight_bytes)} on {plan.device}."
+            display.say(" ".join([peak, *self.equivalence_lines(plan), "--dry-run prints the plan."]))
+
+    def _warn_of_idle_offload_flags(self, checkpoint: Checkpoint, display: Display) -> None:
+        for notice in self.offload.idle_flags(checkpoint.models) if self.offload else ():
+            display.warn(notice)
+
+    def _settings(self, checkpoint: Checkpoint, pipe: Any, call: Call, shape: tuple[int, ...]) -> dict[str, Any]:
+        """What it takes to make the same picture again, with the pipeline's defaults written out."""
+        scheduler = getattr(pipe, "scheduler", None)
+        return {
+            "format_version": 1,
+            "model": checkpoint.name,
+            "revision": checkpoint.commit,
+            "preset": self.preset and self.preset.name,
+            "pipeline": call.name,
+            "scheduler": None if scheduler is None else type(scheduler).__name__,
+            **{
+                name: call.value(name)
+                for name in ("prompt", "negative_prompt", "steps", "guidance_scale", "true_cfg_scale")
+            },
+            "image": self.image_paths,
+            "batch": shape[0],
+            "height": shape[-3],
+            "width": shape[-2],
+            "frames": shape[1] if call.makes_video else None,
+            "fps": call.given.get("fps", DEFAULT_FPS) if call.makes_video else None,
+            "vae": [
+                mode for mode in ("tiling", "slicing") if getattr(getattr(pipe, "vae", None), f"use_{mode}", False)
+            ],
+            "options": self.options,
+            "offload": self.offload and self.offload.given,
+            "versions": {package: version(package) for package in ("hotblocks", "diffusers", "torch")},
+        }
+
+
+def _picture(call: Call) -> Picture:
+    from hotblocks.plan import Picture
+
+    return Picture(**{name: call.given.get(name) for name in ("height", "width", "frames", "batch")})

@@ -1,0 +1,76 @@
+"""Running `hotblocks generate` in the test's process."""
+
+import json
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+
+from hotblocks import api
+from hotblocks.cli import main
+
+
+class Command:
+    """`hotblocks generate`, run in an empty folder."""
+
+    def __init__(self, saved, capfd):
+        self._saved, self._capfd = saved, capfd
+
+    def as_typed(self, *words):
+        self._capfd.readouterr()
+        status = main(["generate", *map(str, words)])
+        self.out, self.err = self._capfd.readouterr()
+        return status
+
+    def run(self, model, *flags):
+        """`model` is a tiny pipeline's name, or a Path that is typed as it is."""
+        # Of a flag given twice the last counts, so tests can override these.
+        defaults = ["--steps", 2, "--device", "cpu", "--dtype", "fp32", "--no-compile"]
+        return self.as_typed(self._saved(model) if isinstance(model, str) else model, *defaults, *flags)
+
+    def outcome(self, model, *flags):
+        assert self.run(model, "--json", *flags) == 0, self.err
+        return json.loads(self.out)
+
+    def pictures(self, model, *flags):
+        return np.stack([imageio.imread(file) for file in self.outcome(model, *flags)["files"]])
+
+    def error(self, model, *flags):
+        before = set(Path().rglob("*"))
+        assert self.run(model, *flags) == 2
+        assert self.out == ""
+        assert set(Path().rglob("*")) == before
+        [line] = self.err.splitlines()
+        return line
+
+
+@pytest.fixture
+def command(saved, capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(saved, capfd)
+
+
+@pytest.fixture
+def after_load(monkeypatch):
+    """Register a change to the pipeline that the command loads."""
+    load = api.load_checkpoint
+
+    def register(change):
+        def load_and_change(*arguments):
+            change(pipe := load(*arguments))
+            return pipe
+
+        monkeypatch.setattr(api, "load_checkpoint", load_and_change)
+
+    return register
+
+
+def plain(pipe, seed, **arguments):
+    result = pipe(**{"num_inference_steps": 2, **arguments}, generator=torch.Generator().manual_seed(seed))
+    return np.stack(result.images)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_allclose(actual.astype(int), expected.astype(int), atol=1)
