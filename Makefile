@@ -41,10 +41,18 @@ SIZE_flux := --height 1024 --width 1024 --layers 4
 SIZE_qwen_image := --height 1024 --width 1024 --layers 8
 RESULTS ?= out/gpu-bench
 
-gpu-bench: PARTS ?= $(foreach workload,sd_unet flux qwen_image,$(addprefix $(workload)/,$(PEERS)))
+# A memory part is a whole model in 12 GiB, as in memory/flux/diffusers: resident, streamed, and one library's two rows.
+OFFLOADERS := diffusers accelerate cache-dit
+
+gpu-bench: PARTS ?= $(foreach workload,sd_unet flux qwen_image,$(addprefix $(workload)/,$(PEERS))) \
+	$(foreach workload,flux qwen_image,$(addprefix memory/$(workload)/,$(OFFLOADERS)))
 gpu-bench: $(SETUP)
 	mkdir -p $(RESULTS)
 	$(MAKE) --keep-going $(addprefix gpu-bench/,$(PARTS))
+
+gpu-bench/memory/%:
+	$(PYTHON) -m hotblocks bench $(*D) --height 1024 --width 1024 --device cuda --memory 12GiB \
+		--peers resident,streamed,$(*F),$(*F)-compiled --output $(RESULTS)/memory-$(*D)-$(*F).json --overwrite
 
 gpu-bench/%:
 	$(PYTHON) -m hotblocks bench $(*D) $(SIZE_$(*D)) --device cuda --peers $(*F),hotblocks \

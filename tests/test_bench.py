@@ -14,7 +14,6 @@ import tiny_pipelines
 import torch
 
 from hotblocks import HotblocksError
-from hotblocks.bench import measure
 from hotblocks.bench.accuracy import matches_eager, relative_rmse
 from hotblocks.bench.capacity import GIB, require_room
 from hotblocks.bench.case import Case
@@ -26,6 +25,7 @@ from hotblocks.bench.result_files import write_results
 from hotblocks.bench.results import Results, Samples, summarise
 from hotblocks.bench.step import flatten
 from hotblocks.bench.subject import prepare
+from hotblocks.bench.verdicts import judge
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.cli import main
 
@@ -80,7 +80,7 @@ def test_a_wrong_output_is_judged_against_float64_and_fails():
     subject, said = prepare(tiny("qwen_image"), ["eager"]), []
     eager = flatten(subject.step.run(subject.build()))
     samples = {"eager": timed(1), "hotblocks": timed(1)}
-    measure._judge(subject, {"eager": eager, "hotblocks": eager * 1.01}, samples, said.append)
+    judge(subject, {"eager": eager, "hotblocks": eager * 1.01}, samples, said.append)
     rows = summarise(samples)
     assert said == ["Computing the reference in float64"]
     assert [(row.matches_eager, row.note) for row in rows] == [(True, ""), (False, "")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,12 @@ def free_bytes(device: str) -> int:
     with suppress(OSError, ValueError):
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def release_memory(device: str) -> None:
+    gc.collect()
+    if hasattr(backend := torch.get_device_module(device), "empty_cache"):
+        backend.empty_cache()
 
 
 def require_room(model: torch.nn.Module, case: Case, peers: list[str], free: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -86,8 +86,12 @@ def choose_peers(asked: str | None, device: str) -> list[str]:
     """Names from a comma list, or the device's defaults. Eager is always first: ratios and verdicts need it."""
     if asked is None:
         return [name for name, peer in PEERS.items() if _kind(device) in peer.default_on]
+    return list(dict.fromkeys([BASELINE, *parse_names(asked, PEERS)]))
+
+
+def parse_names(asked: str, known: Collection[str]) -> list[str]:
     names = [name.strip() for name in asked.split(",")]
     for name in names:
-        if name not in PEERS:
-            raise HotblocksError(f"There is no peer {name!r}. Give --peers a comma list of {', '.join(PEERS)}.")
-    return list(dict.fromkeys([BASELINE, *names]))
+        if name not in known:
+            raise HotblocksError(f"There is no peer {name!r}. Give --peers a comma list of {', '.join(known)}.")
+    return names

@@ -17,6 +17,8 @@ from typing import Any
 
 import psutil
 
+CARETAKER = "caretaker"  # a worker that is asked nothing: it is there to clean up should the parent be killed
+
 
 class WorkerError(Exception):
     """Why a peer has no result."""

@@ -22,7 +22,7 @@ def check_destination(path: Path, *, overwrite: bool) -> None:
     check_writable(path, overwrite=overwrite)
 
 
-def write_results(results: Results, path: Path, *, overwrite: bool) -> None:
+def write_results(results: Results[Any], path: Path, *, overwrite: bool) -> None:
     with (
         atomic_path(path, overwrite=overwrite) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
@@ -30,12 +30,12 @@ def write_results(results: Results, path: Path, *, overwrite: bool) -> None:
         _WRITERS[path.suffix.lower()](results, file)
 
 
-def _write_json(results: Results, file: TextIO) -> None:
+def _write_json(results: Results[Any], file: TextIO) -> None:
     document = {"format_version": FORMAT_VERSION, **vars(results), "rows": [vars(row) for row in results.rows]}
     print(json.dumps(document, indent=2, allow_nan=False), file=file)
 
 
-def _write_csv(results: Results, file: TextIO) -> None:
+def _write_csv(results: Results[Any], file: TextIO) -> None:
     # Each line stands alone, so that files from several runs can be joined.
     lines = [
         {"format_version": FORMAT_VERSION, **vars(row), **results.settings, **results.machine} for row in results.rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from statistics import median, quantiles
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from hotblocks.bench.peers import BASELINE, OURS
 
@@ -19,6 +19,11 @@ class Samples:
     steps: list[dict[str, Any]] = field(default_factory=list)
     error: float | None = None
     matches_eager: bool | None = None
+
+    @property
+    def finite_error(self) -> float | None:
+        # JSON has no NaN. The verdict tells of such an output.
+        return self.error if self.error is not None and math.isfinite(self.error) else None
 
 
 @dataclass
@@ -43,16 +48,32 @@ class Row:
     warm_cache_hits: int | None = None
     round_seconds: list[float] = field(default_factory=list)
 
+    @property
+    def sound(self) -> bool:
+        return self.status != "failed" and self.matches_eager is not False
+
+
+class AnyRow(Protocol):
+    peer: str
+    status: str
+    note: str
+
+    @property
+    def sound(self) -> bool: ...
+
+
+RowType = TypeVar("RowType", bound=AnyRow)
+
 
 @dataclass(frozen=True)
-class Results:
+class Results(Generic[RowType]):
     settings: dict[str, Any]
     machine: dict[str, Any]
-    rows: list[Row]
+    rows: list[RowType]
 
     @property
     def sound(self) -> bool:
-        return not any(row.status == "failed" or row.matches_eager is False for row in self.rows)
+        return all(row.sound for row in self.rows)
 
 
 def summarise(samples: dict[str, Samples]) -> list[Row]:
@@ -89,8 +110,7 @@ def _row(peer: str, samples: Samples) -> Row:
         step_iqr_seconds=quartiles[2] - quartiles[0] if quartiles else None,
         peak_memory_bytes=samples.steps[-1]["peak_bytes"],
         memory_method=samples.steps[-1]["memory_method"],
-        # JSON has no NaN. The verdict tells of such an output.
-        relative_rmse=samples.error if samples.error is not None and math.isfinite(samples.error) else None,
+        relative_rmse=samples.finite_error,
         matches_eager=samples.matches_eager,
         cold_compiles=samples.cold.get("compiles"),
         cold_cache_hits=samples.cold.get("cache_hits"),

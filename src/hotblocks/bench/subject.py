@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import diffusers
 import torch
@@ -18,6 +18,9 @@ from hotblocks.bench.recording import record_step
 from hotblocks.bench.step import Step
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.errors import HotblocksError
+
+if TYPE_CHECKING:
+    from hotblocks.loading import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,9 @@ def _from_workload(case: Case, peers: list[str]) -> Subject:
     return Subject(case, model_class, build, workload.step(case), _count(skeleton), "seeded random", skipped)
 
 
-def _from_checkpoint(case: Case, peers: list[str]) -> Subject:
-    from hotblocks.loading import load_pipeline, open_checkpoint  # slow to import, and workers have no use for it
+def open_denoiser(case: Case) -> tuple[Checkpoint, str]:
+    """The case's checkpoint, and the name of the component to measure."""
+    from hotblocks.loading import open_checkpoint  # slow to import, and workers have no use for it
 
     if case.model.isidentifier() and not os.path.exists(case.model):
         raise HotblocksError(
@@ -57,20 +61,28 @@ def _from_checkpoint(case: Case, peers: list[str]) -> Subject:
     name = next((name for name in ("transformer", "unet") if name in checkpoint.models), None)
     if name is None:
         raise HotblocksError(f"{case.model} has no transformer or unet to measure. Use a pipeline that has one.")
+    return checkpoint, name
+
+
+def _from_checkpoint(case: Case, peers: list[str]) -> Subject:
+    from hotblocks.loading import load_pipeline
+
+    checkpoint, name = open_denoiser(case)
     pipe = load_pipeline(checkpoint, getattr(torch, case.dtype))
     denoiser, stored = getattr(pipe, name), checkpoint.models[name]
     skipped = _admit(denoiser, case, peers)
     step = record_step(pipe.to(case.device), denoiser, case)
     case = replace(case, revision=checkpoint.commit)
-    build = partial(_load_denoiser, stored.model_class, str(stored.folder), stored.variant, case)
+    build = partial(load_plainly, stored.model_class, str(stored.folder), stored.variant, case.dtype, case.device)
     return Subject(case, stored.model_class, build, step, _count(denoiser), "checkpoint", skipped)
 
 
-def _load_denoiser(model_class: Any, folder: str, variant: str | None, case: Case) -> torch.nn.Module:
+def load_plainly(model_class: Any, folder: str, variant: str | None, dtype: str, device: str) -> torch.nn.Module:
+    """By diffusers alone, so that neither a peer nor the reference depends on the loader that is under test."""
     model = model_class.from_pretrained(
-        folder, variant=variant, torch_dtype=getattr(torch, case.dtype), use_safetensors=True, local_files_only=True
+        folder, variant=variant, torch_dtype=getattr(torch, dtype), use_safetensors=True, local_files_only=True
     )
-    return model.to(case.device)
+    return model.to(device)
 
 
 def _admit(model: torch.nn.Module, case: Case, peers: list[str]) -> dict[str, str]:

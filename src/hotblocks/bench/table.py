@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotblocks.bench.results import Results, Row
+from hotblocks.bench.results import AnyRow, Results, Row
 
-# A heading, the field, and how it is written.
-_COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+Column = tuple[str, str, Callable[[Any], str]]  # a heading, the field, and how it is written
+
+_COLUMNS: tuple[Column, ...] = (
     ("cold s", "cold_start_seconds", "{:.2f}".format),
     ("warm s", "warm_start_seconds", "{:.2f}".format),
     ("step ms", "step_seconds", lambda seconds: f"{seconds * 1000:.2f}"),
@@ -20,11 +21,11 @@ _COLUMNS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
 )
 
 
-def render(results: Results) -> str:
-    return "\n".join([*_heading(results), "", *_grid(results.rows), "", *_notes(results)])
+def render(results: Results[Row]) -> str:
+    return "\n".join([*heading(results), "", *grid(results.rows, _COLUMNS), "", *_notes(results)])
 
 
-def _heading(results: Results) -> list[str]:
+def heading(results: Results[Any]) -> list[str]:
     settings, machine = results.settings, results.machine
     names = ("layers", "model_width", "batch", "height", "width", "frames", "text_tokens", "rounds")
     given = {**{name: settings[name] for name in names}, **settings["options"]}
@@ -36,17 +37,17 @@ def _heading(results: Results) -> list[str]:
     ]
 
 
-def _grid(rows: list[Row]) -> list[str]:
-    lines = [["peer", *(heading for heading, _, _ in _COLUMNS)]]
+def grid(rows: Sequence[AnyRow], columns: Sequence[Column]) -> list[str]:
+    lines = [["peer", *(title for title, _, _ in columns)]]
     for row in rows:
-        cells = ["-" if (value := getattr(row, name)) is None else write(value) for _, name, write in _COLUMNS]
+        cells = ["-" if (value := getattr(row, name)) is None else write(value) for _, name, write in columns]
         lines.append([row.peer, cells[0] if row.status == "ok" else row.status, *cells[1:]])
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
     return [f"| {' | '.join([peer.ljust(first), *map(str.rjust, cells, widths)])} |" for peer, *cells in lines]
 
 
-def _notes(results: Results) -> list[str]:
+def _notes(results: Results[Row]) -> list[str]:
     notes = [f"{row.peer}: {row.note}" for row in results.rows if row.note]
     for row in results.rows:
         if row.fastest_peer:

@@ -20,10 +20,8 @@ SHORTEST_TURN_SECONDS = 0.2
 
 
 class Trial:
-    def __init__(self, peer: str, scratch: Path) -> None:
-        self._peer, self._home = PEERS[peer], scratch / peer
-        # A pickle, but the parent's own, in a private folder.
-        self._subject: Subject = torch.load(scratch / SUBJECT_FILE, weights_only=False)
+    def __init__(self, peer: str, scratch: Path, subject: Subject) -> None:
+        self._name, self._home, self._subject = peer, scratch / peer, subject
         self._device = torch.device(self._subject.case.device)
         if self._device.index is not None:
             torch.accelerator.set_device_index(self._device)
@@ -34,11 +32,11 @@ class Trial:
 
     def start(self) -> dict[str, Any]:
         """Build the model, then time the peer's own call and the first step together."""
-        self._model = self._subject.build()
+        peer, model = PEERS[self._name], self._subject.build()
         began = self._now()
-        self._call = self._peer.apply(self._model, self._subject.case)
+        self._call = peer.apply(model, self._subject.case)
         self._time(1)
-        return {"seconds": self._now() - began, **self._peer.counters(self._model)}
+        return {"seconds": self._now() - began, **peer.counters(model)}
 
     def warm_up(self) -> dict[str, Any]:
         # torch.compile records its CUDA graphs in the second call, and first replays them in the third.

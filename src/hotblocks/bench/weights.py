@@ -1,6 +1,7 @@
 """Seeded random weights, made at the speed of a copy."""
 
 import zlib
+from collections.abc import Iterator
 
 import torch
 
@@ -10,11 +11,17 @@ POOL_LENGTH = 4_194_301
 
 
 def fill_randomly(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Replace a model's meta parameters. Values depend on the name and shape alone, so every process gets the same."""
+    """Replace a model's meta parameters."""
+    model.load_state_dict(dict(random_weights(model, device, dtype)), assign=True)
+
+
+def random_weights(
+    model: torch.nn.Module, device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """A tensor at a time. Values depend on the name and shape alone, so every process gets the same."""
     pool = torch.randn(POOL_LENGTH, generator=torch.Generator().manual_seed(0)).to(device).repeat(2)
     # As `from_pretrained` would leave them.
     kept_in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
-    state = {}
     for name, parameter in model.named_parameters():
         stays_fp32 = dtype.itemsize < 4 and not kept_in_fp32.isdisjoint(name.split("."))
         values = torch.empty(parameter.shape, device=device, dtype=torch.float32 if stays_fp32 else dtype)
@@ -25,5 +32,4 @@ def fill_randomly(model: torch.nn.Module, device: torch.device, dtype: torch.dty
         tile = (pool[start : start + min(POOL_LENGTH, values.numel())] * deviation + mean).to(values.dtype)
         for part in values.view(-1).split(POOL_LENGTH):
             part.copy_(tile[: len(part)])
-        state[name] = values
-    model.load_state_dict(state, assign=True)
+        yield name, values

@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from hotblocks.bench.processes import listen, wait_until_idle
+from hotblocks.bench.processes import CARETAKER, listen, wait_until_idle
 from hotblocks.errors import HotblocksError, first_line
 
 
@@ -16,9 +16,7 @@ def main(peer: str, scratch: Path) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     commands = listen(scratch)
-    from hotblocks.bench.trial import Trial  # takes seconds, in which the parent must already be watched
-
-    trial = Trial(peer, scratch)
+    trial = None if peer == CARETAKER else _open_trial(peer, scratch)
     for command in commands:
         try:
             answer = getattr(trial, command)()
@@ -26,6 +24,18 @@ def main(peer: str, scratch: Path) -> None:
             answer = {"error": str(error) if isinstance(error, HotblocksError) else first_line(error)}
         wait_until_idle(helpers=command != "step")
         print(json.dumps(answer), file=answers, flush=True)
+
+
+def _open_trial(peer: str, scratch: Path) -> object:
+    # These imports take seconds, in which the parent must already be watched.
+    import torch
+
+    from hotblocks.bench.budget.subject import BudgetSubject
+    from hotblocks.bench.budget.trial import BudgetTrial
+    from hotblocks.bench.trial import SUBJECT_FILE, Trial
+
+    subject = torch.load(scratch / SUBJECT_FILE, weights_only=False)  # a pickle, but the parent's, in a private folder
+    return BudgetTrial(peer, scratch, subject) if isinstance(subject, BudgetSubject) else Trial(peer, scratch, subject)
 
 
 if __name__ == "__main__":

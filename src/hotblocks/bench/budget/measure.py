@@ -1,0 +1,131 @@
+"""A whole comparison: what fits, the files, the run, and the outputs' verdicts."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from hotblocks.bench.budget.disk import scratch_folder, write_checkpoint
+from hotblocks.bench.budget.heats import Room, find_room
+from hotblocks.bench.budget.link import link_bytes_per_second
+from hotblocks.bench.budget.page_cache import CAN_EVICT
+from hotblocks.bench.budget.peers import BUDGET_PEERS, OURS, RESIDENT, STREAMED, choose_budget_peers
+from hotblocks.bench.budget.results import CACHED, UNCACHED, BudgetRow, budget_row
+from hotblocks.bench.budget.run import BudgetRun
+from hotblocks.bench.budget.subject import BudgetSubject, Outline, outline
+from hotblocks.bench.capacity import GIB, free_bytes, release_memory
+from hotblocks.bench.case import Case
+from hotblocks.bench.crew import Say
+from hotblocks.bench.machine import describe_machine
+from hotblocks.bench.measure import place
+from hotblocks.bench.peers import BASELINE
+from hotblocks.bench.results import Results, Samples
+from hotblocks.bench.step import flatten
+from hotblocks.bench.trial import SUBJECT_FILE
+from hotblocks.bench.verdicts import judge
+from hotblocks.byte_sizes import format_size
+from hotblocks.errors import HotblocksError, first_line
+from hotblocks.plan.capacity import budget_bytes
+
+_REFERENCE_BYTES = 4 * GIB  # beside the model: one block in float32, and its activations
+
+
+def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, say: Say) -> Results[BudgetRow]:
+    case = place(case, say)
+    device = torch.device(case.device)
+    if device.type not in ("cpu", "cuda"):
+        raise HotblocksError(f"bench --memory cannot measure {device}. Use --device cpu or cuda.")
+    on_cpu, budget = device.type == "cpu", budget_bytes(memory, device)
+    samples = {name: Samples() for name in choose_budget_peers(peers)}
+    model = outline(case)
+    link_rate = None if on_cpu else link_bytes_per_second(device)
+    room = _admit(model, budget, samples)
+    states, notes = _file_states(room) if on_cpu else (None, [])
+    if budget >= model.weight_bytes:
+        notes.append("The budget holds the whole model, so no row has weights to move.")
+    with scratch_folder(_disk_needed(model, samples)) as scratch:
+        folder = model.folder or scratch / "checkpoint"
+        if model.folder is None:
+            say(f"Writing {format_size(model.weight_bytes)} of random weights in {scratch}")
+            write_checkpoint(model.skeleton, getattr(torch, case.dtype), folder)
+        subject = model.subject(folder, budget)
+        checkpoint_bytes = sum(map(os.path.getsize, subject.files))
+        torch.save(subject, scratch / SUBJECT_FILE)
+        run = BudgetRun(scratch, samples, say)
+        run.fill_caches(room.rows_at_once)
+        outputs = run.heats(room.rows_at_once, rounds, states)
+        notes += _compare_with_eager(subject, model.weight_bytes, outputs, samples, say)
+    rows = {name: budget_row(name, taken, checkpoint_bytes, link_rate) for name, taken in samples.items()}
+    if all(name in outputs for name in OURS):
+        rows[STREAMED].equals_resident = torch.equal(outputs[STREAMED], outputs[RESIDENT])
+    elif STREAMED in outputs:
+        notes.append("The streamed output was not compared with a resident one, as that row did not run.")
+    settings = {
+        "benchmark": "memory",
+        **vars(subject.case),
+        "weights": subject.weights,
+        "parameters": subject.parameters,
+        "rounds": rounds,
+        "budget_bytes": budget,
+        "checkpoint_bytes": checkpoint_bytes,
+        "notes": notes,
+    }
+    return Results(settings, {**describe_machine(case.device), "link_bytes_per_second": link_rate}, list(rows.values()))
+
+
+def _admit(model: Outline, budget: int, samples: dict[str, Samples]) -> Room:
+    """Mark the rows that cannot run."""
+    device, weights = model.case.device, model.weight_bytes
+    release_memory(device)
+    free = free_bytes(device)
+    if min(budget, weights) > free:
+        raise HotblocksError(f"{device} has only {format_size(free)} free. Use a smaller --memory.")
+    on_gpu = device != "cpu"
+    room = find_room(weights, budget, free_bytes("cpu"), free if on_gpu else None, want_resident=RESIDENT in samples)
+    for name, row in samples.items():
+        reason = BUDGET_PEERS[name].why_not(device)
+        if name == RESIDENT and not room.resident_fits:
+            reason = f"its {format_size(weights)} of weights and another row do not fit in the {format_size(free)} free"
+        if reason:
+            row.status, row.note = "skipped", reason
+    if all(row.status == "skipped" for row in samples.values()):
+        name, row = next(iter(samples.items()))
+        raise HotblocksError(f"No row can run. {name}: {row.note}. Add {STREAMED} to --peers.")
+    return room
+
+
+def _file_states(room: Room) -> tuple[list[str], list[str]]:
+    """The states of the files that can be timed, and what to say of the other."""
+    if not CAN_EVICT:
+        return [CACHED], ["No uncached step was timed: this system cannot drop a file from its page cache."]
+    if not room.files_fit:
+        return [UNCACHED], ["No cached step was timed: the checkpoint does not fit in the page cache."]
+    return [CACHED, UNCACHED], []
+
+
+def _disk_needed(model: Outline, samples: dict[str, Samples]) -> int:
+    copies = int(model.folder is None)
+    if model.case.device == "cpu":
+        libraries = {BUDGET_PEERS[name].library for name, row in samples.items() if row.status == "ok"}
+        # accelerate reads a workload's files in place, but may have to convert a checkpoint's.
+        copies += ("diffusers" in libraries) + ("accelerate" in libraries and model.folder is not None)
+    return copies * model.weight_bytes
+
+
+def _compare_with_eager(
+    subject: BudgetSubject, weight_bytes: int, outputs: dict[str, torch.Tensor], samples: dict[str, Samples], say: Say
+) -> list[str]:
+    """Give each row its verdict. Returns what must be said of the comparison."""
+    if not outputs:
+        return []
+    if weight_bytes + min(weight_bytes, _REFERENCE_BYTES) > free_bytes(subject.case.device):
+        return ["No output was compared with eager's: the whole model does not fit in memory."]
+    say("Computing eager's output")
+    try:
+        eager = flatten(subject.step.run(subject.build()))
+    except Exception as error:  # The timings are too dear to lose over it.
+        return [f"No output was compared with eager's, which failed ({first_line(error)})."]
+    baseline = Samples()
+    judge(subject, {BASELINE: eager, **outputs}, {BASELINE: baseline, **samples}, say)
+    return [f"The {baseline.note}."] if baseline.note else []

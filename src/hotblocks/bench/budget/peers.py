@@ -1,0 +1,57 @@
+"""The rows of the comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+import hotblocks
+from hotblocks.bench.budget import offloaders
+from hotblocks.bench.budget.subject import BudgetSubject, open_model
+from hotblocks.bench.peers import parse_names
+
+RESIDENT, STREAMED = "resident", "streamed"
+OURS = (RESIDENT, STREAMED)
+
+
+@dataclass(frozen=True)
+class BudgetPeer:
+    library: str  # rows of one library share a folder for the weights that it writes
+    load: Callable[[BudgetSubject, Path, bool], torch.nn.Module]
+    compiled: bool = False
+    why_not: Callable[[str], str | None] = lambda device: None
+
+
+def _optimize(subject: BudgetSubject, memory: int | None) -> torch.nn.Module:
+    from hotblocks.loading import load_model
+
+    case = subject.case
+    model = load_model(open_model(subject.model_class, subject.folder), getattr(torch, case.dtype))
+    return hotblocks.optimize(model, device=case.device, memory=memory, **{"strict": True, **case.options})
+
+
+def _why_no_cache_dit(device: str) -> str | None:
+    if not device.startswith("cuda"):
+        return "it moves weights between host memory and a CUDA device, and has no way to keep them on disk"
+    return None if find_spec("cache_dit") else "it is not installed (pip install cache-dit)"
+
+
+BUDGET_PEERS = {
+    RESIDENT: BudgetPeer("hotblocks", lambda subject, *_: _optimize(subject, None), compiled=True),
+    STREAMED: BudgetPeer("hotblocks", lambda subject, *_: _optimize(subject, subject.budget), compiled=True),
+    "diffusers": BudgetPeer("diffusers", offloaders.group_offload),
+    "diffusers-compiled": BudgetPeer("diffusers", offloaders.group_offload, compiled=True),
+    "accelerate": BudgetPeer("accelerate", offloaders.dispatch),
+    "accelerate-compiled": BudgetPeer("accelerate", offloaders.dispatch, compiled=True),
+    "cache-dit": BudgetPeer("cache-dit", offloaders.layerwise_offload, why_not=_why_no_cache_dit),
+    "cache-dit-compiled": BudgetPeer("cache-dit", offloaders.layerwise_offload, True, _why_no_cache_dit),
+}
+
+
+def choose_budget_peers(asked: str | None) -> list[str]:
+    names = BUDGET_PEERS if asked is None else parse_names(asked, BUDGET_PEERS)
+    return [name for name in BUDGET_PEERS if name in names]

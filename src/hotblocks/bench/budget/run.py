@@ -1,0 +1,68 @@
+"""The order of the work: compiling in processes of its own, then each heat's interleaved rounds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from hotblocks.bench.budget import page_cache
+from hotblocks.bench.budget.peers import BUDGET_PEERS, RESIDENT
+from hotblocks.bench.budget.results import CACHED, UNCACHED
+from hotblocks.bench.crew import Crew
+from hotblocks.bench.processes import Worker
+
+
+class BudgetRun(Crew):
+    def fill_caches(self, at_once: int) -> None:
+        """Compile, and let diffusers write its files, so that neither is in a measured process's peak."""
+        names = [name for name in self._samples if BUDGET_PEERS[name].compiled or name == "diffusers"]
+        for names_now in _in_groups(self._healthy(names), at_once):
+            self._cold_starts(names_now)
+
+    def heats(self, at_once: int, rounds: int, states: list[str] | None) -> dict[str, torch.Tensor]:
+        """`states` are those of the files to time. None on a GPU, where steps read no file."""
+        outputs = {}
+        with self._workers([name for name in self._samples if name == RESIDENT]) as baseline:
+            self._warm_starts(baseline)
+            others = self._healthy(name for name in self._samples if name != RESIDENT)
+            for names in _in_groups(others, at_once) or [[]]:
+                with self._workers(names) as workers:
+                    self._warm_starts(workers)
+                    for index in range(rounds):
+                        self._round(index, rounds, {**baseline, **workers}, states)
+                    outputs.update(self._outputs(workers))
+            return {**self._outputs(baseline), **outputs}
+
+    def _round(self, index: int, rounds: int, workers: dict[str, Worker], states: list[str] | None) -> None:
+        turns = [(name, state) for name in workers for state in (states if states and name != RESIDENT else [CACHED])]
+        taken: dict[tuple[str, str], dict[str, Any]] = {}
+        # Rotated, so that no turn always has the same place in a round.
+        for place in range(len(turns)):
+            name, state = turns[(index + place) % len(turns)]
+            if not self._healthy([name]):
+                continue
+            reads_files = states is not None and name != RESIDENT
+            if reads_files:
+                self._arrange_files(name, state)
+            with self._turn(name, workers[name]) as samples:
+                step = taken[name, state] = {**workers[name].ask("step"), "state": state}
+                samples.steps.append(step)
+                label = f"{name}, {state}" if reads_files else name
+                self._say(f"Round {index + 1} of {rounds}: {label}, {step['seconds']:.2f} s")
+        if baseline := taken.get((RESIDENT, CACHED)):
+            for step in taken.values():
+                step["ratio_to_resident"] = step["seconds"] / baseline["seconds"]
+
+    def _arrange_files(self, name: str, state: str) -> None:
+        own = self._samples[name].warm["files"]
+        if state == UNCACHED:
+            page_cache.evict(own)
+            return
+        # There may be room for one copy of the weights only, and the kernel might keep the wrong one.
+        page_cache.evict({file for row in self._samples.values() for file in row.warm.get("files", ())} - set(own))
+        page_cache.fill(own)
+
+
+def _in_groups(names: list[str], size: int) -> list[list[str]]:
+    return [names[start : start + size] for start in range(0, len(names), size)]

@@ -1,0 +1,73 @@
+"""The workers of a run, kept so that one's failure costs no other its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from hotblocks.bench.processes import Worker, WorkerError
+from hotblocks.bench.results import Samples
+from hotblocks.bench.trial import OUTPUT_FILE
+
+Say = Callable[[str], None]
+
+
+class Crew:
+    def __init__(self, scratch: Path, samples: dict[str, Samples], say: Say) -> None:
+        self._scratch, self._samples, self._say = scratch, samples, say
+
+    def _environment(self, name: str) -> dict[str, str]:
+        return {"TORCHINDUCTOR_FREEZING": "0"}
+
+    def _cold_starts(self, names: list[str]) -> None:
+        with self._workers(names) as workers:
+            for name in self._healthy(workers):
+                with self._turn(name, workers[name], "cold start") as samples:
+                    samples.cold = workers[name].ask("start")
+                    workers[name].finish()
+
+    def _warm_starts(self, workers: dict[str, Worker]) -> None:
+        for name in self._healthy(workers):
+            with self._turn(name, workers[name], "warm start") as samples:
+                samples.warm = workers[name].ask("start")
+                samples.cold = samples.cold or samples.warm
+                workers[name].ask("warm_up")
+
+    def _outputs(self, workers: dict[str, Worker]) -> dict[str, torch.Tensor]:
+        outputs = {}
+        for name in self._healthy(workers):
+            with self._turn(name, workers[name]):
+                workers[name].ask("save_output")
+                outputs[name] = torch.load(workers[name].home / OUTPUT_FILE)
+        return outputs
+
+    @contextmanager
+    def _workers(self, names: list[str]) -> Iterator[dict[str, Worker]]:
+        """Fresh processes. They do their imports side by side, and all are idle before any is timed."""
+        with ExitStack() as stack:
+            workers = {}
+            for name in self._healthy(names):
+                workers[name] = Worker(name, self._scratch, self._environment(name))
+                stack.callback(workers[name].kill)
+            for name, worker in workers.items():
+                with self._turn(name, worker):
+                    worker.ask("ready")
+            yield workers
+
+    @contextmanager
+    def _turn(self, name: str, worker: Worker, announce: str = "") -> Iterator[Samples]:
+        """A failure here ends this peer's run and no other's."""
+        if announce:
+            self._say(f"{name}: {announce}")
+        try:
+            yield self._samples[name]
+        except WorkerError as error:
+            worker.kill()
+            self._samples[name].status, self._samples[name].note = "failed", str(error)
+            self._say(f"{name} failed: {error}")
+
+    def _healthy(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self._samples[name].status == "ok"]
