@@ -1,25 +1,24 @@
-"""A command's LoRA: finding its file, checking that it fits the model, and applying it."""
+"""A command's LoRAs: finding their files, checking that they fit the model, and applying them."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from hotblocks.errors import HotblocksError, first_line, is_out_of_memory
+from hotblocks.errors import HotblocksError, first_line
 
 if TYPE_CHECKING:
     from hotblocks.cli.presets import Preset
     from hotblocks.loading import Checkpoint
 
-# A layer's name, and the rest. In the oldest formats the layer is a whole attention, as in attn1.processor.to_q_lora.
-_KEY = re.compile(r"(.+?)\.((?:processor\.)?[^.]*lora.*)")
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:[/:](?P<file>.+))?")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
 @dataclass(frozen=True)
@@ -32,69 +31,76 @@ class Lora:
     def downloaded(self) -> Lora:
         if self.repo is None or self.file is None:
             return self
-        import huggingface_hub
-
-        try:
-            return replace(self, path=Path(huggingface_hub.hf_hub_download(self.repo, self.file)))
-        except Exception as error:  # Network errors are the HTTP client's own, and the hub library changes its client.
-            raise HotblocksError(
-                f"Cannot download the LoRA {self.file} from {self.repo} ({first_line(error)}). "
-                "Check the network and run again, or give --lora-path."
-            ) from None
+        return replace(self, path=_download(self.repo, self.file, "--lora-path"))
 
     def check_against(self, checkpoint: Checkpoint) -> None:
-        """From the model's headers alone. Given a LoRA for another model, diffusers warns and carries on without it."""
-        from hotblocks.loading.index import read_json
-
-        if not hasattr(checkpoint.pipeline_class, "lora_state_dict"):
-            raise HotblocksError(f"{checkpoint.pipeline_class.__name__} takes no LoRA. Leave --lora-path out.")
-        extra = {}
-        if "unet" in checkpoint.models:  # kohya's numbering of blocks is translated by the UNet's depth
-            extra["unet_config"] = SimpleNamespace(**read_json(checkpoint.models["unet"].folder / "config.json"))
-        with self._explained():
-            converted = checkpoint.pipeline_class.lora_state_dict(**self._location(), **extra)
-        layers: dict[str, dict[str, Any]] = defaultdict(dict)
-        for key, tensor in (converted[0] if isinstance(converted, tuple) else converted).items():
-            if match := _KEY.fullmatch(key):
-                layers[_layer_name(match[1])][match[2]] = tensor.shape
-        shapes = _layer_shapes(checkpoint)
-        if not any(name in shapes and _fits(factors, shapes[name]) for name, factors in layers.items()):
-            raise HotblocksError(
-                f"The LoRA {self.path} matches no layer of {checkpoint.name} in name and shape. "
-                "Use one that was trained for this model."
-            )
+        assert self.path is not None
+        _check(self.path, checkpoint, "--lora-path")
 
     def apply(self, pipe: Any) -> None:
-        with self._explained():
-            pipe.load_lora_weights(**self._location())
-            if not any(pipe.get_list_adapters().values()):
-                raise HotblocksError(f"diffusers applied the LoRA {self.path} to no layer. Use one for this model.")
-            if self.fused:
-                pipe.fuse_lora()
-                pipe.unload_lora_weights()
+        assert self.path is not None
+        _load(pipe, self.path, "--lora-path")
+        if self.fused:
+            pipe.fuse_lora()
+            pipe.unload_lora_weights()
 
     def to_dict(self) -> dict[str, Any]:
         return {"repo": self.repo, "file": self.file or str(self.path), "fused": self.fused}
 
-    def _location(self) -> dict[str, Any]:
-        assert self.path is not None
-        return {
-            "pretrained_model_name_or_path_or_dict": str(self.path.parent),
-            "weight_name": self.path.name,
-            "use_safetensors": True,  # Left unsaid, a file that does not parse is unpickled.
-            "local_files_only": True,
-        }
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Each format has its own converter, which may fail with any type of error.
-            if isinstance(error, HotblocksError) or is_out_of_memory(error):
-                raise
+@dataclass(frozen=True)
+class LoraChoice:
+    """One `--lora`."""
+
+    path: Path | None  # None until it is downloaded
+    scale: float = 1.0
+    repo: str | None = None
+    file: str | None = None  # within the repository; None for its only one
+
+    def downloaded(self) -> LoraChoice:
+        if self.path is not None or self.repo is None:
+            return self
+        file = self.file or _only_file_on_hub(self.repo)
+        return replace(self, path=_download(self.repo, file, "--lora"), file=file)
+
+    def check_against(self, checkpoint: Checkpoint) -> None:
+        _check(self._local_path(), checkpoint, "--lora")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"repo": self.repo, "file": self.file if self.repo else str(self.path), "scale": self.scale}
+
+    def _local_path(self) -> Path:
+        path = self.downloaded().path
+        assert path is not None
+        return path
+
+
+def parse_lora(text: str) -> LoraChoice:
+    """PATH[:SCALE]. What exists on disk wins over a scale, and over a hub id."""
+    place, scale = _split_scale(text)
+    if not place.strip():
+        raise HotblocksError("--lora names no file. Give a .safetensors file, its folder, or a hub id.")
+    path = Path(os.path.expanduser(place))
+    hub = _HUB_ID.fullmatch(place)
+    if hub and not os.path.exists(path.parts[0]) and not hub["repo"].endswith(_WEIGHT_SUFFIXES):
+        if hub["file"] is not None and not hub["file"].endswith(".safetensors"):
             raise HotblocksError(
-                f"Cannot load the LoRA {self.path} ({first_line(error)}). Check that it is whole, and for this model."
-            ) from error
+                f"{hub['file']} in --lora {text} is neither a scale nor a .safetensors file. "
+                "Write OWNER/NAME[/FILE.safetensors][:SCALE]."
+            )
+        return LoraChoice(None, scale, hub["repo"], hub["file"])
+    return LoraChoice(_checked(_only_file(path, "--lora") if os.path.isdir(path) else path, "--lora"), scale)
+
+
+def apply_loras(pipe: Any, choices: Sequence[LoraChoice]) -> None:
+    """Call it after `Lora.apply`, which fuses whatever is loaded. An unfused LoRA from there stays on."""
+    if not choices:
+        return
+    _require_loader(type(pipe), "--lora")
+    scales = {name: 1.0 for names in pipe.get_list_adapters().values() for name in names}
+    for choice in choices:
+        scales[_load(pipe, choice._local_path(), "--lora")] = choice.scale
+    pipe.set_adapters(list(scales), list(scales.values()))
 
 
 def choose_lora(lora_path: str | None, preset: Preset | None, steps: int | None, *, may_fuse: bool) -> Lora | None:
@@ -122,40 +128,96 @@ def choose_lora(lora_path: str | None, preset: Preset | None, steps: int | None,
     return Lora(_checked(alone if os.path.exists(alone) else path / file), fused)
 
 
-def _only_file(folder: Path) -> Path:
-    found = sorted(folder.glob("*.safetensors"))
+def _split_scale(text: str) -> tuple[str, float]:
+    place, colon, tail = text.rpartition(":")
+    if not colon or os.path.exists(os.path.expanduser(text)):
+        return text, 1.0
+    try:
+        scale = float(tail)
+    except ValueError:
+        if not os.path.exists(os.path.expanduser(place)) or tail.startswith(("/", "\\")):
+            return text, 1.0  # The colon belongs to the path, or to its drive.
+        scale = math.nan
+    if not math.isfinite(scale):
+        raise HotblocksError(f"The scale {tail!r} in --lora {text} is not a finite number. Write it as in {place}:0.8.")
+    return place, scale
+
+
+def _only_file(folder: Path, flag: str = "--lora-path") -> Path:
+    found = sorted(file for file in folder.glob("*.safetensors") if not file.name.startswith("._"))  # macOS's notes
     if len(found) != 1:
-        raise HotblocksError(f"{folder} holds {len(found)} .safetensors files. Give --lora-path the LoRA's own file.")
+        raise HotblocksError(f"{folder} holds {len(found)} .safetensors files. Give {flag} the LoRA's own file.")
     return found[0]
 
 
-def _checked(path: Path) -> Path:
+def _checked(path: Path, flag: str = "--lora-path") -> Path:
     if not os.path.isfile(path):
-        raise HotblocksError(f"There is no LoRA file {path}. Give --lora-path a .safetensors file, or its folder.")
+        raise HotblocksError(f"There is no LoRA file {path}. Give {flag} a .safetensors file, or its folder.")
     if path.suffix != ".safetensors":
         raise HotblocksError(f"{path} is not a .safetensors file, and unpickling can run code. Convert it first.")
     return path
 
 
-def _layer_name(name: str) -> str:
-    return name.replace(".text_model.", ".")  # CLIP is saved with and without this level
+def _only_file_on_hub(repo: str) -> str:
+    import huggingface_hub
+
+    try:
+        files = huggingface_hub.list_repo_files(repo)
+    except Exception as error:  # as in _download
+        raise HotblocksError(
+            f"The LoRA {repo} is not on disk, and the hub does not list it ({first_line(error)}). "
+            f"Check the name and the network. Offline, name the file: {repo}/FILE.safetensors."
+        ) from None
+    found = sorted(file for file in files if file.endswith(".safetensors"))
+    if len(found) != 1:
+        advice = f"Name one, as in --lora {repo}/{found[0]}." if found else "Other formats can run code."
+        raise HotblocksError(f"{repo} holds {len(found)} .safetensors files. {advice}")
+    return found[0]
+
+
+def _download(repo: str, file: str, flag: str) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo, file))
+    except Exception as error:  # Network errors are the HTTP client's own, and the hub library changes its client.
+        raise HotblocksError(
+            f"Cannot download the LoRA {file} from {repo} ({first_line(error)}). "
+            f"Check the network and run again, or give {flag} a file on disk."
+        ) from None
+
+
+def _require_loader(pipeline_class: type, flag: str) -> None:
+    if not hasattr(pipeline_class, "lora_state_dict"):
+        raise HotblocksError(f"{pipeline_class.__name__} takes no LoRA. Leave {flag} out.")
+
+
+def _load(pipe: Any, path: Path, flag: str) -> str:
+    from hotblocks import lora_files
+
+    _require_loader(type(pipe), flag)
+    # Without use_safetensors, a file that does not parse is unpickled.
+    return lora_files.load(pipe, str(path.parent), weight_name=path.name, use_safetensors=True, local_files_only=True)
+
+
+def _check(path: Path, checkpoint: Checkpoint, flag: str) -> None:
+    """From the model's headers alone, so that a LoRA for another model is found before the download."""
+    from hotblocks import lora_files
+    from hotblocks.loading.index import read_json
+
+    _require_loader(checkpoint.pipeline_class, flag)
+    unet = checkpoint.models.get("unet")
+    config = None if unet is None else SimpleNamespace(**read_json(unet.folder / "config.json"))
+    target = lora_files.Target(checkpoint.name, checkpoint.pipeline_class, _layer_shapes(checkpoint), config)
+    lora_files.match_file(path, target)
 
 
 def _layer_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
-    """Every layer, and its parent. The shape is None for a parent, and for a weight that quantising has packed."""
+    """The shape is None for a weight that quantising has packed."""
     shapes: dict[str, tuple[int, ...] | None] = {}
     for component, stored in checkpoint.models.items():
         for name, entry in (item for shard in stored.shards for item in shard.header.items()):
-            if name.endswith(".weight"):
-                layer = _layer_name(f"{component}.{name}").removesuffix(".weight")
-                shapes.setdefault(layer.rpartition(".")[0], None)
-                shapes[layer] = tuple(entry.shape) if entry.dtype and entry.dtype.is_floating_point else None
+            if name.endswith(".weight") and len(entry.shape) > 1:
+                whole = entry.dtype and entry.dtype.is_floating_point
+                shapes[f"{component}.{name.removesuffix('.weight')}"] = tuple(entry.shape) if whole else None
     return shapes
-
-
-def _fits(factors: dict[str, Any], shape: tuple[int, ...] | None) -> bool:
-    down = next((size for name, size in factors.items() if re.search(r"(lora_A|down)\.weight$", name)), None)
-    up = next((size for name, size in factors.items() if re.search(r"(lora_B|up)\.weight$", name)), None)
-    if down is None or up is None:
-        return False
-    return shape is None or (*up[:1], *down[1:2]) == shape[:2]
