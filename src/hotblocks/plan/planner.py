@@ -87,7 +87,9 @@ def _fill(sizes: Mapping[UnitKey, int], blocks: Sequence[UnitKey], kept: Sequenc
             spare -= sizes[key]
     # Kept blocks are spread evenly by bytes, so that the link is busy throughout a step.
     others = [key for key in sizes if key not in chosen]
-    total, credit, share = sum(sizes[key] for key in others), 0, spare
+    total, credit, share = sum(sizes[key] for key in others), 0, 0
+    for size in sorted((sizes[key] for key in others), reverse=True):
+        share += size if share + size <= spare else 0
     for key in others:
         credit += sizes[key] * share
         if credit >= sizes[key] * total:
@@ -119,9 +121,12 @@ def _keep_in_runs(component: Sizes, manual: Manual) -> list[UnitKey]:
     turns = sorted((at - bounds[run], run, blocks[at]) for run in range(runs) for at in range(*bounds[run : run + 2]))
     layers = sorted(set(range(len(component.units))) - set(blocks), key=component.units.__getitem__)
     kept, spare = [], manual.keep_bytes
-    for unit in (*(unit for _, _, unit in turns), *layers):
-        # Alignment adds a little to each unit, which must not cost whoever asked for all of it a block.
-        if component.units[unit] <= spare or manual.keep_bytes >= component.total - component.fixed:
+    if spare >= component.total - component.fixed:
+        spare = sum(component.units)  # Alignment adds a little, which must not cost whoever asked for all a block.
+    for candidates in ([unit for _, _, unit in turns], layers):
+        for unit in candidates:
+            if component.units[unit] > spare:
+                break
             kept.append((component.name, unit))
             spare -= component.units[unit]
     return kept

@@ -36,6 +36,7 @@ class Pager:
         self._departed: set[int] = set()
         self._states: dict[str, list[Any]] = {}
         self._keys: dict[nn.Module, list[UnitKey]] = {}
+        self._mergeable: dict[str, list[Any]] = {}
         self._link: Link | None = None
         self._arena: Arena | None = None
         self._moved_in_last_call: dict[str, int] = {}
@@ -100,6 +101,10 @@ class Pager:
                 place_runners(model, name, session, cut=not session.is_cut)
         units = self._make_units(paged, device)
         self._keys = {}
+        self._mergeable = {
+            name: [module for module in model.modules() if "merged_adapters" in vars(module)]
+            for name, model in paged.items()
+        }
         for name, model in paged.items():
             self._place_gates(name, model, {key: unit for key, unit in units.items() if key[0] == name})
         self._arena = None
@@ -146,14 +151,25 @@ class Pager:
 
     def run(self, module: nn.Module, work: Callable[[int], Any]) -> Any:
         assert self._arena is not None
+        caches_casts = torch.is_autocast_cache_enabled()
         try:
             self.is_busy = True
-            return self._arena.run(self._keys[module], work)
-        finally:
+            torch.set_autocast_cache_enabled(False)  # or autocast would keep a copy of each weight that passes
+            result = self._arena.run(self._keys[module], work)
+            self.is_busy = False  # not under `finally`, where Ctrl-C could skip it
+        except BaseException:
             self.is_busy = False
+            raise
+        finally:
+            torch.set_autocast_cache_enabled(caches_casts)
+        return result
 
     @contextmanager
     def model_call(self, name: str) -> Iterator[None]:
+        for module in self._mergeable.get(name, ()):
+            # peft would do this inside the layer's call, through `.data`, where the write would be to a slot.
+            if module.merged and module.disable_adapters:
+                module.unmerge()
         arena = self._arena
         moved_before, streamed.READS.largest = arena.bytes_moved if arena else 0, 0
         yield

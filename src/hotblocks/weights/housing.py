@@ -14,7 +14,7 @@ def move_out(model: nn.Module, device: torch.device) -> None:
     moving = _moving(model)
 
     def streamed(weight: Tensor) -> Tensor | None:
-        is_due = id(weight) in moving and not isinstance(weight, StreamedTensor)
+        is_due = id(weight) in moving and not (isinstance(weight, StreamedTensor) and weight.is_whole())
         return StreamedTensor.holding(weight, device) if is_due else None
 
     replace(model, streamed)

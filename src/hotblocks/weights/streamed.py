@@ -58,11 +58,11 @@ class StreamedTensor(Tensor):
     @classmethod
     def holding(cls, tensor: Tensor, device: torch.device) -> StreamedTensor:
         """One with the values and strides of another tensor, for a model that computes on `device`."""
-        layout = torch.empty_like(tensor, device="meta")
         if isinstance(tensor, StreamedTensor):
             if tensor.is_whole():
-                return cls(tensor.cell, layout, device)
+                return cls(tensor.cell, tensor._layout(), device)
             tensor = tensor.read()
+        layout = torch.empty_like(tensor, device="meta")
         dense = tensor.detach() if layout.stride() == tensor.stride() else tensor.detach().clone()
         return cls(Cell(spill.keep(dense.as_strided((dense.numel(),), (1,)), device)), layout, device)
 

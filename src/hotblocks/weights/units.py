@@ -132,7 +132,7 @@ class Unit:
                 for weight, start in zip(self.weights, self._starts, strict=True):
                     own = storage[buffer.storage_offset() + start :][: weight.nbytes]
                     view = buffer.new_empty(0, dtype=weight.dtype).set_(own, 0, weight.shape, weight.stride())
-                    views.append(nn.Parameter(view, requires_grad=False))
+                    views.append(nn.Parameter(view, weight.requires_grad))  # which matmul picks a kernel by
             self._views[address] = views
         return self._views[address]
 
@@ -142,4 +142,4 @@ class Unit:
                 weight.cell.source = spill.keep(view.detach().as_strided((view.numel(),), (1,)).clone(), view.device)
 
     def _current_layouts(self) -> list[tuple[Any, ...]]:
-        return [(weight.dtype, weight.device, weight.shape, weight.stride()) for weight in self.weights]
+        return [(w.dtype, w.device, w.shape, w.stride(), w.requires_grad) for w in self.weights]
