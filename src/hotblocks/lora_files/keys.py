@@ -43,11 +43,10 @@ def group(state: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -
     stray = []
     for key in state:
         match = _KEY.fullmatch(without_compile_prefix(key))
-        if match and match.lastgroup:
-            # A second adapter in the same file stays out.
-            if found[_OLD_WRAPPER.sub("", match["layer"])].setdefault(match.lastgroup, key) == key:
-                continue
-        stray.append(key)
+        if match is None or match.lastgroup is None:
+            stray.append(key)
+        elif found[_OLD_WRAPPER.sub("", match["layer"])].setdefault(match.lastgroup, key) != key:
+            stray.append(key)  # a second adapter in the same file
     layers = []
     for name, keys in found.items():
         tensors = {role: torch.as_tensor(state[key]) for role, key in keys.items()}

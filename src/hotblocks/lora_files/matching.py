@@ -86,12 +86,23 @@ def _fits(layer: Factors, name: str, target: Target) -> bool:
 
 def _state_dict(placed: Mapping[str, Factors], target: Target) -> dict[str, torch.Tensor]:
     with_bias = {name.partition(".")[0] for name, layer in placed.items() if "bias" in layer.tensors}
+    # diffusers does not read the rank of a text_projection, and gives it that of the text encoder's other layers.
+    common_ranks = {
+        component: max(layer.rank for name, layer in placed.items() if name.startswith(f"{component}."))
+        for component in (name.partition(".")[0] for name in placed if name.endswith(".text_projection"))
+    }
     state = {}
     for name, layer in placed.items():
         down, up, shape = layer.tensors["down"], layer.tensors["up"], target.shapes[name]
         if shape is not None:  # Trainers differ on whether a 1x1 convolution is stored as a matrix.
             down, up = down.reshape(layer.rank, -1, *shape[2:]), up.reshape(-1, layer.rank, *[1] * len(shape[2:]))
-        state[f"{name}.lora_A.weight"], state[f"{name}.lora_B.weight"] = down, up
+        if (rank := common_ranks.get(name.partition(".")[0], 0)) > layer.rank:
+            down = torch.cat([down, down.new_zeros(rank - layer.rank, *down.shape[1:])])
+            up = torch.cat([up, up.new_zeros(len(up), rank - layer.rank, *up.shape[2:])], dim=1)
+        halves = ("lora_A", "lora_B")
+        if name.startswith("text_encoder") and not name.endswith("_proj"):
+            halves = ("lora_linear_layer.down", "lora_linear_layer.up")  # diffusers takes peft's only in attention
+        state[f"{name}.{halves[0]}.weight"], state[f"{name}.{halves[1]}.weight"] = down, up
         if name.partition(".")[0] in with_bias:  # peft gives a bias to all of a model's adapted layers, or to none
             state[f"{name}.lora_B.bias"] = layer.tensors.get("bias", up.new_zeros(len(up)))
         if "magnitude" in layer.tensors:
