@@ -1,12 +1,15 @@
 """The store: shared by fine-tunes and processes, and never a source of wrong code."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import stat
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,8 +18,11 @@ import torch
 from torch import nn
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
 
-from hotblocks import HotblocksWarning
-from hotblocks.compiler import environment
+from hotblocks import HotblocksError, HotblocksWarning
+from hotblocks.compiler import environment, library
+from hotblocks.compiler.backends import eager
+from hotblocks.compiler.entry import Entry
+from hotblocks.compiler.store import Store
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -35,9 +41,9 @@ print(json.dumps([*counts(model), "torch.export._trace" in sys.modules]))
 """
 
 
-def start(*arguments, **environment):
+def start(*arguments, under=(), **environment):
     return subprocess.Popen(
-        [sys.executable, "-W", "error:Rebuilding", "-c", PROCESS, *map(str, arguments)],
+        [*under, sys.executable, "-W", "error:Rebuilding", "-c", PROCESS, *map(str, arguments)],
         cwd=Path(__file__).parent,
         env={**os.environ, **environment},
         stdout=subprocess.PIPE,
@@ -176,3 +182,164 @@ def test_an_unusable_store_is_reported_and_the_block_still_compiles(tmp_path, mo
     monkeypatch.setenv("HOTBLOCKS_CACHE", str(tmp_path / "file"))
     with pytest.warns(HotblocksWarning, match="will not be kept.*HOTBLOCKS_CACHE"):
         assert sum(run()) == 1
+
+
+def with_gain(gain):
+    """A stack with a graph of its own."""
+    model = Stack()
+    for block in model.blocks:
+        block.gain = gain
+    return model
+
+
+def test_the_least_recently_used_goes_first_and_takes_its_shelf_along(store, monkeypatch):
+    run(with_gain(2.0))
+    (oldest,) = entries(store)
+    run(with_gain(3.0))
+    (unused,) = set(entries(store)) - {oldest}
+    for seconds, entry in enumerate((oldest, unused)):
+        os.utime(entry, (seconds, seconds))
+    assert run(with_gain(2.0)) == (0, 1)
+
+    both = sum(file.stat().st_size for file in store.glob("*/entry-*/*"))
+    monkeypatch.setenv("HOTBLOCKS_CACHE_SIZE", f"{both + 100}B")
+    monkeypatch.setattr(library, "_USED", set())
+    run(with_gain(4.0))
+    assert len(entries(store)) == 2
+    assert oldest.exists()
+    assert not unused.parent.exists()
+
+
+def test_a_tiny_cap_keeps_the_newest_entry_and_says_that_it_is_too_small(store, monkeypatch):
+    monkeypatch.setenv("HOTBLOCKS_CACHE_SIZE", "1B")
+    run(with_gain(2.0))
+    with pytest.warns(HotblocksWarning, match="cap of 1B.*HOTBLOCKS_CACHE_SIZE"):
+        run()
+    assert len(entries(store)) == 1
+    assert run() == (0, 1)
+
+
+def test_a_mistaken_cap_is_an_error_before_anything_is_compiled(store, monkeypatch):
+    monkeypatch.setenv("HOTBLOCKS_CACHE_SIZE", "10")
+    with pytest.raises(HotblocksError, match="HOTBLOCKS_CACHE_SIZE cannot be '10'"):
+        run()
+    assert not entries(store)
+
+
+@pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")
+@pytest.mark.parametrize(("owner", "stage"), [(Entry, "read"), (Entry, "check_files"), (eager, "load")])
+def test_an_entry_that_is_evicted_while_it_is_read_is_a_plain_miss(owner, stage, store, monkeypatch):
+    run()
+    original = getattr(owner, stage)
+
+    def evict_first(*arguments):
+        Store(store).clear()
+        return original(*arguments)
+
+    # Damage is reported by the second look, the one under the lock.
+    looks = iter([library.Search()])
+    search = library.search_shelf
+    monkeypatch.setattr(library, "search_shelf", lambda *arguments: next(looks, None) or search(*arguments))
+    monkeypatch.setattr(owner, stage, evict_first)
+    assert run() == (1, 0)
+
+
+def test_clearing_spares_a_build_in_progress_and_removes_a_dead_one(store):
+    building, dead = (Store(store).shelf(f"Block-{digit * 32}") for digit in "01")
+    (dead.folder / "unfinished-x").mkdir(parents=True, mode=0o700)
+    with building.locked(contextlib.nullcontext), building.draft() as draft:
+        Store(store).clear()
+        assert draft.exists()
+        assert not dead.folder.exists()
+    assert not building.folder.exists()
+
+
+def snapshot(folder):
+    """Any write, chmod or utime changes a ctime."""
+    return {path: path.stat().st_ctime_ns for path in (folder, *folder.rglob("*"))}
+
+
+@pytest.fixture
+def copied(store, monkeypatch):
+    """A store with one graph, copied with new times and the usual modes to where every user can reach it."""
+    run()
+    with tempfile.TemporaryDirectory() as folder:
+        graphs = Path(shutil.copytree(store, Path(folder, "graphs"), copy_function=shutil.copyfile))
+        for path in (graphs.parent, graphs, *graphs.rglob("*")):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+        shutil.rmtree(store)
+        monkeypatch.setenv("HOTBLOCKS_CACHE", folder)
+        library._temporary_store.cache_clear()
+        yield graphs
+        library._temporary_store.cache_clear()
+
+
+NOBODY = 65534
+
+
+@contextlib.contextmanager
+def as_another_user():
+    try:
+        os.setresuid(NOBODY, NOBODY, 0)
+    except (AttributeError, OSError):
+        pytest.skip("needs root, to become another user")
+    try:
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
+
+
+def test_a_copy_serves_and_what_is_added_is_as_readable_as_the_rest(copied):
+    assert run() == (0, 1)
+    assert run(with_gain(2.0)) == (1, 0)
+    paths = [copied, *copied.glob("*/"), *entries(copied), *copied.glob("*/entry-*/*")]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in paths if path.name != "lock"} == {0o755, 0o644}
+
+
+def test_roots_store_serves_another_user_who_compiles_misses_elsewhere(copied):
+    before = snapshot(copied)
+    with as_another_user(), pytest.warns(HotblocksWarning, match="will not be kept.*cannot be written") as notices:
+        assert run() == (0, 1)
+        assert run(with_gain(2.0)) == (1, 0)
+        assert run() == (0, 1)
+    assert len([notice for notice in notices if notice.category is HotblocksWarning]) == 1
+    assert snapshot(copied) == before
+
+
+REFUSALS = {
+    "private": (lambda graphs: graphs.chmod(0o700), "may not read it.*chmod -R a"),
+    "private file": (lambda graphs: (entries(graphs)[0] / "graph.py").chmod(0o600), "may not read it.*chmod -R a"),
+    "open": (lambda graphs: graphs.chmod(0o777), "mode 777.*chmod -R go-w"),
+    "open shelf": (lambda graphs: entries(graphs)[0].parent.chmod(0o775), "mode 775.*chmod -R go-w"),
+    "a third user's": (lambda graphs: os.chown(graphs, 1234, -1), f"uid 1234.*chown -R {NOBODY}"),
+    "a third user's file": (lambda graphs: os.chown(entries(graphs)[0] / "graph.py", 1234, -1), "graph.py.*uid 1234"),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSALS)
+def test_a_copy_that_is_refused_is_left_alone_and_the_notice_says_how_to_mend_it(fault, copied):
+    with as_another_user():
+        assert run() == (0, 1)
+    spoil, notice = REFUSALS[fault]
+    spoil(copied)
+    before = snapshot(copied)
+    with as_another_user(), pytest.warns(HotblocksWarning) as notices:
+        assert run() == (1, 0)
+    assert any(re.search(notice, str(each.message)) for each in notices)
+    assert snapshot(copied) == before
+
+
+def test_a_stale_copy_is_explained_where_nothing_can_be_compiled(copied, monkeypatch):
+    monkeypatch.setitem(environment.installation(torch.device("cpu")), "CPU", "another")
+    monkeypatch.setattr(eager, "why_unusable", lambda device: "no compiler")
+    with pytest.warns(HotblocksWarning, match="cannot be used.*CPU changed"), pytest.raises(HotblocksError):
+        run()
+
+
+def test_a_read_only_mount_serves(copied):
+    script = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && ! test -w "$0" && exec "$@"'
+    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, copied]
+    if not shutil.which("unshare") or subprocess.run([*under, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    threads = str(torch.get_num_threads())
+    assert finish(start("eager", 1, under=under, OMP_NUM_THREADS=threads)) == (0, 1, False)

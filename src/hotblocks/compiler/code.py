@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import nn
 
-from hotblocks.compiler.environment import LIBRARIES
+from hotblocks.compiler.software import LIBRARIES
 from hotblocks.compiler.values import Speller, digest, is_versioned, is_versioned_code, nested_code, qualified_name
 from hotblocks.compiler.watch import Watch
 

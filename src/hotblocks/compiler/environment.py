@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import functools
 import platform
-import sys
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from hotblocks import _torch
-from hotblocks.compiler.values import digest
-
-LIBRARIES = ("diffusers", "transformers", "peft", "triton")
+from hotblocks.compiler.software import software
 
 
 def settings(device_type: str) -> tuple[Any, ...]:
@@ -27,13 +22,9 @@ def settings(device_type: str) -> tuple[Any, ...]:
 @functools.cache
 def installation(device: torch.device) -> dict[str, str]:
     """Software and hardware. A stored graph is stale once any of these differs."""
-    package = Path(__file__).parents[1]
-    sources = [package / "_torch.py", *sorted(package.glob("compiler/**/*.py"))]
     return {
-        "hotblocks": digest(source.read_text(encoding="utf-8") for source in sources),
-        "Python": f"{sys.implementation.cache_tag} {sys.platform}",
+        **software(),
         "torch": f"{torch.__version__} {torch.version.git_version}",
-        **{library: _version(library) for library in LIBRARIES},
         "CPU": _cpu(),
         "GPU": _gpu(device),
     }
@@ -41,13 +32,6 @@ def installation(device: torch.device) -> dict[str, str]:
 
 def cpu_name() -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name", ""))
-
-
-def _version(library: str) -> str:
-    try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:
-        return "absent"
 
 
 def _cpu() -> str:

@@ -16,17 +16,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hotblocks.byte_sizes import format_size
 from hotblocks.compiler.backends import BACKENDS
 from hotblocks.compiler.build import build
+from hotblocks.compiler.entry import Entry
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.guards import failed_guard
 from hotblocks.compiler.request import Request
-from hotblocks.compiler.store import Entry, Shelf, UnsoundEntryError, make_private, store_folder
-from hotblocks.errors import CannotCompileError, first_line
+from hotblocks.compiler.search import Search, search_shelf
+from hotblocks.compiler.store import Shelf, Store, size_cap, store_folder
+from hotblocks.errors import CannotCompileError
 
 _log = logging.getLogger("hotblocks")
 # Tracing and Inductor keep global state, so a process builds one graph at a time.
 _BUILDING = threading.RLock()
+# The entries that this process has built or loaded. A cap that evicts one is too small for its work.
+_USED: set[Entry] = set()
 # Python numbers are compiled in. One that changes at each step would compile at each step.
 MOST_SCALAR_VARIANTS = 4
 
@@ -38,16 +43,6 @@ class Obtained:
     seconds: float
     why_compiled: str | None  # None if it came from the store
     users: dict[str, None] = field(default_factory=dict)
-
-
-@dataclass
-class _Search:
-    """What a look through the store found."""
-
-    graph: Graph | None = None
-    failed_guard: str | None = None
-    stale: str | None = None
-    unsound: dict[Entry, str] = field(default_factory=dict)
 
 
 class Library:
@@ -81,21 +76,73 @@ class Library:
 
     def _obtain(self, request: Request) -> Obtained:
         start = time.perf_counter()
-        search, reason = _search(self._shelf(request.key, to_write=False), request), None
+        store = Store(store_folder())
+        search, reason = self._look_up(store, request), None
         if (graph := search.graph) is None:
-            self._check_worth_building(request)
-            request.rehearsal.run()
-            request.rehearsal.check_purity()
-            shelf = self._shelf(request.key, to_write=True)
-            waiting = f"Waiting for another process to compile {request.name}"
-            with shelf.locked(lambda: _progress(waiting)):
-                search = _search(shelf, request)
-                if (graph := search.graph) is None:
-                    reason = self._explain_miss(search, request)
-                    with _progress(f"Compiling {request.name} ({reason})"), shelf.draft() as draft:
-                        graph, facts = build(request, draft)
-                        self._publish(shelf, draft, facts)
+            graph, reason = self._compile(store, search, request)
         return Obtained(graph, request.backend, time.perf_counter() - start, reason)
+
+    def _look_up(self, store: Store, request: Request) -> Search:
+        shelf = store.shelf(request.key)
+        search = search_shelf(shelf, request)
+        if search.refusal:
+            shelf.close_to_others()
+            search = search_shelf(shelf, request)
+        if search.refusal:
+            self._notify(f"The graphs in {store.root} are not used, and new ones will not be kept: {search.refusal}.")
+        if search.entry:
+            search.entry.record_use()
+            _USED.add(search.entry)
+        return search
+
+    def _compile(self, store: Store, miss: Search, request: Request) -> tuple[Graph, str | None]:
+        """The graph, and why it was compiled: None if another process got there first."""
+        try:
+            self._check_worth_building(request)
+        except CannotCompileError:
+            # Without this, a copied store on a machine with no compiler would be passed over in silence.
+            if fault := next(iter(miss.unsound.values()), None if miss.failed_guard else miss.stale):
+                self._notify(f"The stored graph of {request.name} cannot be used: {fault}.")
+            raise
+        cap = size_cap()  # a mistake in it should not wait for the compiler
+        request.rehearsal.run()
+        request.rehearsal.check_purity()
+        with self._place_to_build(store, miss, request) as (place, shelf):
+            search = self._look_up(place, request)
+            if search.graph is not None:
+                return search.graph, None
+            reason = self._explain_miss(search if place is store else miss, request)
+            for unsound in search.unsound:
+                unsound.remove()
+            with _progress(f"Compiling {request.name} ({reason})"), shelf.draft() as draft:
+                graph, facts = build(request, draft)
+                entry = self._publish(draft, {**facts, "about": _about(request)})
+        if entry is not None:
+            _USED.add(entry)
+            if _USED & place.shrink(cap, keep=entry).keys():
+                self._notify(
+                    f"The store's cap of {format_size(cap)} cannot hold all the graphs that this process uses, so the "
+                    "next one will compile some again. Raise HOTBLOCKS_CACHE_SIZE."
+                )
+        return graph, reason
+
+    @contextlib.contextmanager
+    def _place_to_build(self, store: Store, miss: Search, request: Request) -> Iterator[tuple[Store, Shelf]]:
+        """A locked shelf: in the store if that can be written, else in a temporary one."""
+        waiting = functools.partial(_progress, f"Waiting for another process to compile {request.name}")
+        with contextlib.ExitStack() as held:
+            try:
+                store.open_for_writing()
+                held.enter_context(store.shelf(request.key).locked(waiting))
+            except OSError as error:
+                if not miss.refusal:  # which has been told already
+                    self._notify(
+                        f"Newly compiled blocks will not be kept, since {store.root} cannot be written "
+                        f"({error.strerror or error}). To keep them, set HOTBLOCKS_CACHE to a folder of your own."
+                    )
+                store = Store(_temporary_store())
+                held.enter_context(store.shelf(request.key).locked(waiting))
+            yield store, store.shelf(request.key)
 
     def _check_worth_building(self, request: Request) -> None:
         if reason := request.why_not_now or BACKENDS[request.backend].why_unusable(request.device):
@@ -109,25 +156,9 @@ class Library:
             )
         seen.add(call.scalars)
 
-    def _shelf(self, key: str, *, to_write: bool) -> Shelf:
-        root = store_folder()
-        try:
-            make_private(root)
-            if to_write:
-                make_private(root / key)
-                tempfile.TemporaryFile(dir=root / key).close()
-        except OSError as error:
-            self._notify(
-                f"Compiled blocks will not be kept, since {root} cannot be used ({error.strerror or error}). "
-                "Set HOTBLOCKS_CACHE to a folder of your own."
-            )
-            root = _temporary_store()
-        return Shelf(root, key)
-
-    def _explain_miss(self, search: _Search, request: Request) -> str:
-        for entry, fault in search.unsound.items():
+    def _explain_miss(self, search: Search, request: Request) -> str:
+        for fault in search.unsound.values():
             self._notify(f"Rebuilding the stored graph of {request.name}: {fault}.")
-            entry.remove()
         if search.unsound:
             return "its stored graph was unsound"
         if search.failed_guard:
@@ -139,38 +170,25 @@ class Library:
             return "a Python number or string among its arguments has a new value"
         return "not in the store yet"
 
-    def _publish(self, shelf: Shelf, draft: Path, facts: dict[str, Any]) -> None:
+    def _publish(self, draft: Path, facts: dict[str, Any]) -> Entry | None:
         try:
-            shelf.publish(draft, facts)
+            return Entry.publish(draft, facts)
         except OSError as error:
-            self._notify(f"A compiled block could not be kept in {shelf.folder.parent} ({error.strerror}).")
+            self._notify(f"A compiled block could not be kept in {draft.parents[1]} ({error.strerror}).")
+            return None
 
 
-def _search(shelf: Shelf, request: Request) -> _Search:
-    search = _Search()
-    for entry in shelf.entries():
-        try:
-            facts = entry.read()
-            if facts is None:
-                search.stale = "it is in the format of another hotblocks release"
-            elif changed := [name for name, now in request.built_with.items() if facts["built_with"].get(name) != now]:
-                search.stale = f"it is stale, since {' and '.join(changed)} changed"
-            elif guard := failed_guard(facts["guards"], request.call):
-                search.failed_guard = guard
-            else:
-                entry.check_files(facts)
-                search.graph = _load(entry, facts, request)
-                break
-        except UnsoundEntryError as fault:
-            search.unsound[entry] = str(fault)
-    return search
-
-
-def _load(entry: Entry, facts: dict[str, Any], request: Request) -> Graph:
-    try:
-        return Graph(BACKENDS[request.backend].load(entry.folder), facts, request.device)
-    except Exception as error:
-        raise UnsoundEntryError(f"it does not load here ({first_line(error)})") from error
+def _about(request: Request) -> dict[str, Any]:
+    """For `hotblocks cache list`, which cannot read it out of the key."""
+    first = request.call.tensors[0] if request.call.tensors else None
+    return {
+        "name": request.name,
+        "backend": request.backend,
+        "device": request.device.type,
+        "dtype": None if first is None else str(first.dtype).removeprefix("torch."),
+        "shape": None if first is None else list(first.shape),
+        "dynamic": bool(request.symbolic),
+    }
 
 
 @functools.cache

@@ -1,27 +1,33 @@
-"""Compiled graphs on disk, without weights. docs/store.md describes the layout."""
+"""Compiled graphs on disk, without weights. docs/store.md describes the layout. It imports no torch."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import os
+import re
 import shutil
-import stat
 import tempfile
-import uuid
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import filelock
-
+from hotblocks.byte_sizes import parse_size
+from hotblocks.compiler import permissions
+from hotblocks.compiler.entry import REMOVED, Entry, Usage
+from hotblocks.errors import HotblocksError
 from hotblocks.files import cache_folder
 
-FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+DEFAULT_CAP = "10GiB"
 _UNFINISHED = "unfinished-"
+_LOCK = "lock"
+# Only what bears such a name is ever listed or removed.
+_SHELF_NAME = re.compile(r"\w*-[0-9a-f]{32}")
+_ENTRY_NAME = re.compile(r"entry-[0-9a-f]{32}")
+_SECONDS_BETWEEN_TRIES = 0.05
 
 
 def store_folder() -> Path:
@@ -29,87 +35,103 @@ def store_folder() -> Path:
     return cache_folder() / "graphs"
 
 
-def make_private(folder: Path) -> None:
-    """Entries hold native code, so nobody else may be able to write there."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if hasattr(os, "geteuid"):
-        status = folder.stat()
-        if status.st_uid != os.geteuid():
-            raise PermissionError("it belongs to another user")
-        if stat.S_IMODE(status.st_mode) & 0o077:
-            folder.chmod(0o700)
+def size_cap() -> int:
+    text = os.environ.get("HOTBLOCKS_CACHE_SIZE") or DEFAULT_CAP
+    try:
+        return parse_size(text)
+    except HotblocksError:
+        raise HotblocksError(
+            f"HOTBLOCKS_CACHE_SIZE cannot be {text[:40]!r}. Give a size with its unit, such as {DEFAULT_CAP} or 500MB."
+        ) from None
 
 
-class UnsoundEntryError(Exception):
-    """Why an entry must never be run."""
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
 
+    def shelf(self, key: str) -> Shelf:
+        return Shelf(self.root / key)
 
-@dataclass(frozen=True)
-class Entry:
-    folder: Path
+    def shelves(self) -> list[Shelf]:
+        return list(map(Shelf, _folders(self.root, _SHELF_NAME)))
 
-    def read(self) -> dict[str, Any] | None:
-        """What was stored beside the files, or None for another release's format."""
-        try:
-            self._check_owner(self.folder)
-            self._check_owner(self.folder / _MANIFEST)
-            manifest = json.loads((self.folder / _MANIFEST).read_bytes())
-            if manifest["format_version"] != FORMAT_VERSION:
-                return None
-            if manifest.pop("checksum") != _checksum(manifest):
-                raise UnsoundEntryError("its manifest was altered")
-        except (OSError, ValueError, KeyError, TypeError):
-            raise UnsoundEntryError("its manifest is missing or cut short") from None
-        if manifest["key"] != self.folder.parent.name:
-            raise UnsoundEntryError("it was built for another block")
-        return manifest
+    def usage(self) -> dict[Entry, Usage]:
+        """Every entry, the least recently used first."""
+        found = [(entry, usage) for shelf in self.shelves() for entry in shelf.entries() if (usage := entry.usage())]
+        return dict(sorted(found, key=lambda pair: pair[1].last_used))
 
-    def check_files(self, manifest: dict[str, Any]) -> None:
-        try:
-            for file in self.folder.iterdir():
-                self._check_owner(file)
-            intact = _file_checksums(self.folder) == manifest["files"]
-        except OSError:
-            intact = False
-        if not intact:
-            raise UnsoundEntryError("a file in it is missing, cut short or altered")
+    def open_for_writing(self) -> None:
+        """Raises OSError if it is read-only or somebody else's."""
+        permissions.claim(self.root)
+        tempfile.TemporaryFile(dir=self.root).close()  # permission bits miss read-only mounts
 
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def shrink(self, cap: int, keep: Entry) -> dict[Entry, Usage]:
+        """Remove the least recently used entries until the rest fit, and return those removed."""
+        entries, removed = self.usage(), {}
+        excess = sum(usage.bytes for usage in entries.values()) - cap
+        for entry, usage in entries.items():
+            if excess > 0 and entry != keep:
+                if entry.remove():
+                    removed[entry] = usage
+                if not entry.exists():  # also when another process was quicker
+                    excess -= usage.bytes
+        self._tidy()
+        return removed
 
-    @staticmethod
-    def _check_owner(path: Path) -> None:
-        status = path.lstat()
-        if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
-            raise UnsoundEntryError("another user could have written it")
+    def clear(self) -> dict[Entry, Usage]:
+        """Remove every entry, and return those removed. A build in progress goes on."""
+        removed = {entry: usage for entry, usage in self.usage().items() if entry.remove()}
+        self._tidy()
+        return removed
+
+    def _tidy(self) -> None:
+        for shelf in self.shelves():
+            shelf.tidy()
 
 
 class Shelf:
     """The entries of one key: a block, called one way. They differ in sizes, and in what they were built with."""
 
-    def __init__(self, root: Path, key: str) -> None:
-        self.folder = root / key
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._root = folder, folder.parent
 
     def entries(self) -> list[Entry]:
-        """Safe without the lock, since an entry appears whole, by a rename."""
-        return [Entry(folder) for folder in sorted(self.folder.glob("entry-*"))]
+        """Safe without the lock, since an entry appears and goes whole, by a rename."""
+        return list(map(Entry, _folders(self.folder, _ENTRY_NAME)))
+
+    def why_refused(self) -> str | None:
+        """Whoever can write to a folder above an entry can swap the entry between its check and its use."""
+        for folder in (self._root, self.folder):
+            try:
+                if reason := permissions.why_untrusted(folder, self._root):
+                    return reason
+                os.scandir(folder).close()
+            except PermissionError:
+                return permissions.unreadable(self._root)
+            except OSError:
+                break  # nothing is stored there
+        return None
+
+    def close_to_others(self) -> None:
+        """Mend the modes of this user's own folders. What is in them is still checked file by file."""
+        with contextlib.suppress(OSError):
+            permissions.claim(self._root)
+            if self.folder.is_dir() and not self.folder.is_symlink():
+                permissions.claim(self.folder)
 
     @contextlib.contextmanager
     def locked(self, while_waiting: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
         """The operating system frees this lock when its holder dies, and the next holder clears up after it."""
-        make_private(self.folder)
-        lock = filelock.FileLock(self.folder / "lock", mode=0o600)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
+        if (lock := self._take()) is None:
             with while_waiting():
-                lock.acquire()
+                while (lock := self._take()) is None:
+                    time.sleep(_SECONDS_BETWEEN_TRIES)
         try:
-            for abandoned in self.folder.glob(f"{_UNFINISHED}*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
+            self._remove_leftovers()
             yield
         finally:
             lock.release()
+            self.tidy()
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[Path]:
@@ -120,19 +142,56 @@ class Shelf:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def publish(self, draft: Path, facts: dict[str, Any]) -> None:
-        manifest = {"format_version": FORMAT_VERSION, "key": self.folder.name, "files": _file_checksums(draft), **facts}
-        (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1))
-        for file in draft.iterdir():
-            file.chmod(0o600)
-        # A name is never used twice: the dynamic loader would hand back the library that it first saw there.
-        draft.rename(self.folder / f"entry-{uuid.uuid4().hex}")
+    def tidy(self) -> None:
+        """Remove what dead processes left, and the shelf itself if it is empty, unless somebody is building there."""
+        with contextlib.suppress(OSError):
+            if self.entries() and not self._leftovers():
+                return
+            with _lock(self._root):
+                if not self.folder.is_dir() or (lock := _try_lock(self.folder)) is None:
+                    return
+                try:
+                    self._remove_leftovers()
+                finally:
+                    lock.release()
+                if not self.entries():
+                    (self.folder / _LOCK).unlink(missing_ok=True)
+                    self.folder.rmdir()
+
+    def _take(self) -> BaseFileLock | None:
+        # The store's own lock is held for an instant, so that no lock is taken on a shelf that is being removed.
+        with _lock(self._root):
+            if self.folder.is_symlink():
+                raise PermissionError(f"{self.folder.name} is a symbolic link")
+            permissions.claim(self.folder, permissions.folder_mode(self._root))
+            return _try_lock(self.folder)
+
+    def _leftovers(self) -> list[Path]:
+        return _folders(self.folder, re.compile(f"({_UNFINISHED}|{REMOVED}).+"))
+
+    def _remove_leftovers(self) -> None:
+        for folder in self._leftovers():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+def _folders(parent: Path, name: re.Pattern[str]) -> list[Path]:
+    try:
+        with os.scandir(parent) as found:
+            return sorted(Path(x.path) for x in found if name.fullmatch(x.name) and x.is_dir(follow_symlinks=False))
+    except OSError:  # removed meanwhile, or unreadable, which `why_refused` tells
+        return []
 
 
-def _file_checksums(folder: Path) -> dict[str, str]:
-    files = (file for file in folder.iterdir() if file.name != _MANIFEST)
-    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+def _lock(folder: Path) -> BaseFileLock:
+    import filelock  # slow to import, and reading takes no lock
+
+    return filelock.FileLock(folder / _LOCK, mode=0o600)
+
+
+def _try_lock(folder: Path) -> BaseFileLock | None:
+    lock = _lock(folder)
+    try:
+        lock.acquire(blocking=False)
+    except TimeoutError:
+        return None
+    return lock
