@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hotblocks.cli import cache_dit_flags
+from hotblocks.cli import cache, cache_dit_flags
 from hotblocks.cli.bench import bench
 from hotblocks.cli.generate import generate
 from hotblocks.errors import HotblocksError, is_out_of_memory
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 app.command(epilog=cache_dit_flags.HELP)(generate)
 app.command()(bench)
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,171 @@
+"""`hotblocks cache`: looking at the store of compiled graphs, emptying it, and filling it ahead of time."""
+
+from __future__ import annotations
+
+import json
+import os
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from hotblocks.byte_sizes import format_size
+from hotblocks.cli.option_flags import with_option_flags
+from hotblocks.compiler import permissions
+from hotblocks.compiler.entry import Entry, UnsoundEntryError, Usage
+from hotblocks.compiler.software import changed_since
+from hotblocks.compiler.store import Store, size_cap, store_folder
+from hotblocks.errors import HotblocksError
+from hotblocks.options import Options
+
+app = typer.Typer(help="List, clear or fill the store of compiled graphs.", rich_markup_mode=None)
+
+_AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
+# Older entries do not record their back end, but its file tells.
+_BACKEND_OF_FILE = {"graph.so": "aoti", "graph.bin": "inductor", "graph.py": "eager"}
+
+
+@app.command("list")
+def list_entries(as_json: _AsJson = False) -> None:
+    """Show the stored graphs, the most recently used first."""
+    store, cap = Store(store_folder()), size_cap()
+    _check_readable(store)
+    rows = [_row(store, entry, usage) for entry, usage in reversed(store.usage().items())]
+    rows = [row for row in rows if os.path.lexists(row["path"])]  # not those evicted meanwhile
+    total = sum(row["bytes"] for row in rows)
+    if as_json:
+        totals = {"folder": str(store.root), "bytes": total, "cap_bytes": cap}
+        print(json.dumps({"format_version": 1, **totals, "entries": rows}))
+        return
+    table = [("Block", "Input", "Back end", "Size", "Last used", "State"), *map(_cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table if rows else ():
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(f"{_graphs(len(rows))} in {store.root}: {format_size(total)}, with a cap of {format_size(cap)}.")
+
+
+@app.command()
+def clear(as_json: _AsJson = False) -> None:
+    """Remove every stored graph. Running processes keep those that they have loaded."""
+    store, removed = Store(store_folder()), {}
+    _check_readable(store)
+    if store.root.exists():
+        _check_writable(store)
+        before = store.usage()
+        removed = store.clear()
+        if stuck := [entry.folder for entry in before if entry.exists()]:
+            raise HotblocksError(
+                f"Removed {_graphs(len(removed))}, but not {len(stuck)} more, such as {stuck[0]}. "
+                "Check their owner and permissions."
+            )
+    freed = sum(usage.bytes for usage in removed.values())
+    if as_json:
+        print(json.dumps({"format_version": 1, "folder": str(store.root), "removed": len(removed), "bytes": freed}))
+    else:
+        print(f"Removed {_graphs(len(removed))} from {store.root}, which freed {format_size(freed)}.")
+
+
+@app.command()
+@with_option_flags
+def warm(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a pipeline's folder, or a preset.")],
+    sizes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SIZE]...", help="512, 1024x768 (width first) or 832x480x81. Default: the model's."),
+    ] = None,
+    batch: Annotated[int | None, typer.Option(min=1, max=4096, help="How many to make at once. Default: 1.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
+    model_path: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of a preset's model.")] = None,
+    as_json: _AsJson = False,
+    **keywords: Any,
+) -> None:
+    """Compile all that `generate` needs for a model at these sizes, with and without guidance."""
+    from hotblocks.cli.warming import Warming, parse_picture_size
+
+    options = Options.from_keywords(keywords)
+    if not options.compile:
+        raise HotblocksError("With --no-compile there is nothing to store. Leave it out.")
+    pictures = {size: parse_picture_size(size) for size in sizes or ()} or {"the default size": {}}
+    warming = Warming.named(model, model_path, revision, options, batch)
+    store = Store(store_folder())
+    size_cap()  # a mistake in it should not wait for a download
+    _check_writable(store)
+    results = warming.run(pictures)
+    if as_json:
+        rows = [{"size": pictures[size] or None, "report": report.to_dict()} for size, report in results.items()]
+        print(json.dumps({"format_version": 1, "folder": str(store.root), "sizes": rows}))
+        return
+    for size, report in results.items():
+        eager = sum(not record.by_design for record in report.eager)
+        print(
+            f"At {size}: {report.compiles} compiled in {report.compile_seconds:.1f} s, "
+            f"{report.cache_hits} already stored{f', {eager} left eager' if eager else ''}."
+        )
+
+
+def _check_readable(store: Store) -> None:
+    for folder in (store.root, *(shelf.folder for shelf in store.shelves())):
+        try:
+            os.scandir(folder).close()
+        except FileNotFoundError:
+            continue
+        except PermissionError:
+            raise HotblocksError(f"Cannot open {folder}: {permissions.unreadable(store.root)}.") from None
+        except OSError as error:
+            raise HotblocksError(f"Cannot open {folder}: {error.strerror}. Check HOTBLOCKS_CACHE.") from None
+
+
+def _check_writable(store: Store) -> None:
+    try:
+        store.open_for_writing()
+    except OSError as error:
+        raise HotblocksError(
+            f"Cannot write to {store.root} ({error.strerror or error}). Set HOTBLOCKS_CACHE to a folder of your own."
+        ) from None
+
+
+def _row(store: Store, entry: Entry, usage: Usage) -> dict[str, Any]:
+    key = entry.folder.parent.name
+    about, state, reason = _examine(entry)
+    if refusal := store.shelf(key).why_refused():
+        state, reason = "refused", refusal
+    backend = next((name for file, name in _BACKEND_OF_FILE.items() if os.path.exists(entry.folder / file)), None)
+    return {
+        "block": key.rpartition("-")[0],
+        **{name: about.get(name) for name in ("name", "device", "dtype", "shape", "dynamic")},
+        "backend": about.get("backend", backend),
+        "bytes": usage.bytes,
+        "last_used": datetime.fromtimestamp(usage.last_used).astimezone().isoformat(timespec="seconds"),
+        "state": state,
+        "reason": reason,
+        "path": str(entry.folder),
+    }
+
+
+def _examine(entry: Entry) -> tuple[dict[str, Any], str, str | None]:
+    """What it says of itself, its state, and the reason for that."""
+    try:
+        if (facts := entry.read()) is None:
+            return {}, "stale", "it is in the format of another hotblocks release"
+        entry.check_files(facts)
+    except UnsoundEntryError as fault:
+        return {}, "refused", str(fault)
+    if changed := changed_since(facts["built_with"]):
+        return facts.get("about", {}), "stale", f"{' and '.join(changed)} changed"
+    return facts.get("about", {}), "ok", None
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    shape = "dynamic" if row["dynamic"] else "x".join(map(str, row["shape"] or ()))
+    return (
+        row["block"],
+        " ".join(filter(None, (row["device"], row["dtype"], shape))) or "-",
+        row["backend"] or "-",
+        format_size(row["bytes"]),
+        row["last_used"][:16].replace("T", " "),
+        ": ".join(filter(None, (row["state"], row["reason"]))),
+    )
+
+
+def _graphs(count: int) -> str:
+    return f"{count} graph{'s' * (count != 1)}"
