@@ -25,10 +25,14 @@ def can_build(model_class: Any, folder: Path) -> bool:
 
 
 def build(
-    model_class: Any, folder: Path, tensors: dict[str, StreamedTensor], dtype: torch.dtype
+    model_class: Any,
+    folder: Path,
+    tensors: dict[str, StreamedTensor],
+    dtype: torch.dtype,
+    config: dict[str, Any] | None = None,
 ) -> tuple[nn.Module, Collection[str]]:
     """The model, and the names of the weights that it lacks."""
-    model = _without_weights(model_class, folder, dtype)
+    model = without_weights(model_class, config or model_class.load_config(str(folder), local_files_only=True), dtype)
     # It renames old attention weights, and some models drop a part here. There is no public way to it.
     model._fix_state_dict_keys_on_load(tensors)
     expected = model.state_dict(keep_vars=True)
@@ -49,8 +53,7 @@ def build(
     return model.eval(), expected.keys() - tensors.keys()
 
 
-def _without_weights(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
-    config = model_class.load_config(str(folder), local_files_only=True)
+def without_weights(model_class: Any, config: dict[str, Any], dtype: torch.dtype) -> Any:
     # Buffers that no file holds are computed here, and take their dtype from the default.
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)

@@ -6,7 +6,7 @@ import errno
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,14 +35,16 @@ def parse_hub_name(text: str) -> tuple[str, str | None]:
     return text.rstrip("/"), None
 
 
-def fetch(repo: str, revision: str | None, headers_only: bool) -> tuple[Path, dict[Path, Header]]:
-    """The model's folder in the hub's cache, with what is needed downloaded, and the headers of weights left out."""
+def fetch(
+    repo: str, revision: str | None, headers_only: bool, wanted: Callable[[str], bool]
+) -> tuple[Path, dict[Path, Header]]:
+    """The model's folder in the hub's cache, with what is needed downloaded, and the headers of weights left out.
+
+    Of a component that is not `wanted`, only the config is fetched.
+    """
+    _check_id(repo)
     try:
-        hub.utils.validate_repo_id(repo)
-    except errors.HFValidationError:
-        raise HotblocksError(f"{repo!r} is neither a folder nor a hub id. Give a folder, or owner/name.") from None
-    try:
-        return _download_headers(repo, revision) if headers_only else (_download(repo, revision), {})
+        return _download_headers(repo, revision, wanted) if headers_only else (_download(repo, revision, wanted), {})
     except HotblocksError:
         raise
     except Exception as error:  # Network errors are the HTTP client's own, and the hub library changes its client.
@@ -51,11 +53,41 @@ def fetch(repo: str, revision: str | None, headers_only: bool) -> tuple[Path, di
         if not isinstance(cached, str):
             raise refusal from None
         folder = Path(cached).parent
-        if not _holds_weights(folder, repo):
+        if not _holds_weights(folder, repo, wanted):
             raise HotblocksError(f"The download of {repo} is incomplete. {refusal}") from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning("Using the cached copy of %s, since the hub did not serve it (%s).", repo, first_line(error))
         return folder, {}
+
+
+def fetch_model(repo: str, revision: str | None, headers_only: bool) -> tuple[Path, dict[Path, Header]]:
+    """As `fetch`, for a repository that holds one model, such as a ControlNet."""
+    _check_id(repo)
+    try:
+        listing = hub.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
+        names = [sibling.rfilename for sibling in listing.siblings or ()]
+        if "config.json" not in names:
+            raise HotblocksError(f"{repo} is no single diffusers model: it has no config.json. Download its file.")
+        files = choose_weights(names, "model", repo).files
+        asked = listing.sha if headers_only else revision
+        folder = Path(hub.hf_hub_download(repo, "config.json", revision=asked)).parent
+        return folder, _fetch_files(repo, folder, files, headers_only)
+    except HotblocksError:
+        raise
+    except Exception as error:  # as in `fetch`
+        cached = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
+        if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
+            raise _explain(error, repo, revision) from None
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning("Using the cached copy of %s, since the hub did not serve it (%s).", repo, first_line(error))
+        return Path(cached).parent, {}
+
+
+def _check_id(repo: str) -> None:
+    try:
+        hub.utils.validate_repo_id(repo)
+    except errors.HFValidationError:
+        raise HotblocksError(f"{repo!r} is neither a folder nor a hub id. Give a folder, or owner/name.") from None
 
 
 def _list(repo: str, revision: str | None) -> tuple[str | None, list[str]]:
@@ -67,30 +99,35 @@ def _list(repo: str, revision: str | None) -> tuple[str | None, list[str]]:
     return listing.sha, names
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def _download(repo: str, revision: str | None, wanted: Callable[[str], bool]) -> Path:
     _, names = _list(repo, revision)
     # Asking by the revision's name records its commit, which is how the cache is found with no network.
     folder = Path(hub.hf_hub_download(repo, INDEX_NAME, revision=revision)).parent
-    for name in _needed_files(names, read_index(folder, repo), repo):
-        if not (folder / name).is_file():
-            hub.hf_hub_download(repo, name, revision=folder.name)
+    _fetch_files(repo, folder, _needed_files(names, read_index(folder, repo), repo, wanted), headers_only=False)
     return folder
 
 
-def _download_headers(repo: str, revision: str | None) -> tuple[Path, dict[Path, Header]]:
+def _download_headers(
+    repo: str, revision: str | None, wanted: Callable[[str], bool]
+) -> tuple[Path, dict[Path, Header]]:
     commit, names = _list(repo, revision)
     # Asking by commit records no revision, so "main" goes on meaning the copy that is whole, if there is one.
     folder = Path(hub.hf_hub_download(repo, INDEX_NAME, revision=commit or revision)).parent
     index = read_index(folder, repo)
+    needed = _needed_files(names, replace(index, components=index.models), repo, wanted)
+    return folder, _fetch_files(repo, folder, needed, headers_only=True)
+
+
+def _fetch_files(repo: str, folder: Path, names: Iterable[str], headers_only: bool) -> dict[Path, Header]:
     headers = {}
-    for name in _needed_files(names, replace(index, components=index.models), repo):
+    for name in names:
         if (folder / name).is_file():
             continue
-        if name.endswith(".safetensors"):
+        if headers_only and name.endswith(".safetensors"):
             headers[folder / name] = _remote_header(repo, name, folder.name)
         else:
             hub.hf_hub_download(repo, name, revision=folder.name)
-    return folder, headers
+    return headers
 
 
 def _remote_header(repo: str, name: str, commit: str) -> Header:
@@ -117,7 +154,7 @@ def _read_range(url: str, offset: int, count: int) -> bytes:
     raise ConnectionError("the reply ended early")
 
 
-def _needed_files(names: Iterable[str], index: Index, repo: str) -> list[str]:
+def _needed_files(names: Iterable[str], index: Index, repo: str, wanted: Callable[[str], bool]) -> list[str]:
     """Repositories also hold pickles, other precisions, ONNX exports and single-file copies: often most of the size."""
     by_folder = defaultdict(list)
     for name in names:
@@ -131,14 +168,15 @@ def _needed_files(names: Iterable[str], index: Index, repo: str) -> list[str]:
             small += [prefix + name for name in files if re.search(r"(config|^vocab|^tokenizer)\.json$", name)]
         else:
             small += [prefix + name for name in files if not name.endswith((".py", ".md"))]
-        if component in index.models:
+        if component in index.models and wanted(component):
             large += [prefix + name for name in choose_weights(files, component, repo).files]
     # Weights come last, so a cached copy that has them has everything.
     return small + large
 
 
-def _holds_weights(folder: Path, repo: str) -> bool:
-    places = [folder / name if (folder / name).is_dir() else folder for name in read_index(folder, repo).models]
+def _holds_weights(folder: Path, repo: str, wanted: Callable[[str], bool]) -> bool:
+    names = filter(wanted, read_index(folder, repo).models)
+    places = [folder / name if (folder / name).is_dir() else folder for name in names]
     return all(any(file.is_file() for file in place.glob("*.safetensors")) for place in places)
 
 

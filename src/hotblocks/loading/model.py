@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from hotblocks.errors import HotblocksError, first_line, is_out_of_memory
 from hotblocks.loading import diffusers_models, transformers_models
-from hotblocks.loading.checkpoint import StoredModel
 from hotblocks.loading.failures import explained, is_shape_mismatch
-from hotblocks.loading.index import read_json
+from hotblocks.loading.stored import StoredModel
 from hotblocks.weights.sources import FileSource, Source
 from hotblocks.weights.streamed import StreamedTensor, replace
 
@@ -28,14 +27,17 @@ _Built = tuple[nn.Module, Collection[str]]  # a model, and the names of the weig
 def load_model(stored: StoredModel, dtype: torch.dtype | None) -> nn.Module:
     """What `from_pretrained` gives, but with StreamedTensors for weights, unless only the library can load them."""
     dtype = dtype or torch.float32
-    with explained(str(stored.folder)):
+    if stored.parts:
+        joined: nn.Module = stored.model_class([load_model(part, dtype) for part in stored.parts])
+        return joined.eval()
+    with explained(str(stored.single_file or stored.folder)):
         model, lacking = _unread(stored, dtype) or _read(stored, dtype)
     # diffusers trusts a shard index, so a weight that its shard lacks is not reported; it stays on the meta device.
     unfilled = {name for name, weight in model.named_parameters() if weight.is_meta}
     if missing := sorted(unfilled.union(lacking)):
         raise HotblocksError(
-            f"The files in {stored.folder} lack {len(missing)} of {type(model).__name__}'s weights, such as "
-            f"{missing[0]}, so its pictures would be wrong. Download it again, or export it again."
+            f"The files in {stored.single_file or stored.folder} lack {len(missing)} of {type(model).__name__}'s "
+            f"weights, such as {missing[0]}, so its pictures would be wrong. Download it again, or export it again."
         )
     if not stored.is_downloaded:
         _forbid_reading(model, stored)
@@ -44,14 +46,16 @@ def load_model(stored: StoredModel, dtype: torch.dtype | None) -> nn.Module:
 
 def _unread(stored: StoredModel, dtype: torch.dtype) -> _Built | None:
     library = transformers_models if _is_from_transformers(stored) else diffusers_models
-    if _is_quantized(read_json(stored.folder / "config.json")):
+    if _is_quantized(stored.config):
         return None
     if not library.can_build(stored.model_class, stored.folder) or (tensors := _tensors(stored)) is None:
         return None
     try:
+        if stored.own_config:
+            return diffusers_models.build(stored.model_class, stored.folder, tensors, dtype, stored.own_config)
         return library.build(stored.model_class, stored.folder, tensors, dtype)
     except Exception as error:
-        if is_shape_mismatch(error) or is_out_of_memory(error) or not stored.is_downloaded:
+        if is_shape_mismatch(error) or is_out_of_memory(error) or stored.single_file or not stored.is_downloaded:
             raise
         # A model may do anything to its weights as it loads. If the fault is the checkpoint's, it will recur.
         logger.info("Reading all of %s, since it does not load unread (%s).", stored.folder, first_line(error))
@@ -59,6 +63,11 @@ def _unread(stored: StoredModel, dtype: torch.dtype) -> _Built | None:
 
 
 def _read(stored: StoredModel, dtype: torch.dtype) -> _Built:
+    if stored.single_file:  # `from_pretrained` would read the weights beside the config instead
+        raise HotblocksError(
+            f"The {stored.model_class.__name__} in {stored.folder} is quantized or loads in a way of its own, so it "
+            f"cannot take its weights from {stored.single_file}. Use the configs of an unquantized model."
+        )
     if not stored.is_downloaded:
         raise HotblocksError(
             f"This {stored.model_class.__name__} is quantized or loads in a way of its own, so its headers do not "
@@ -91,7 +100,7 @@ def _tensors(stored: StoredModel) -> dict[str, StreamedTensor] | None:
             if entry.dtype is None:
                 return None
             count = math.prod(entry.shape)
-            source: Source = (
+            source: Source = shard.sources.get(name) or (
                 FileSource(shard.file, entry.start, count, entry.dtype) if shard.file else _Zeros(count, entry.dtype)
             )
             tensors[name] = StreamedTensor.of(source, entry.shape)

@@ -20,7 +20,11 @@ def load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype | None) -> diffuser
     models = {name: load_model(stored, dtype) for name, stored in checkpoint.models.items()}
     with explained(checkpoint.name):
         pipe = checkpoint.pipeline_class.from_pretrained(
-            str(checkpoint.folder), use_safetensors=True, local_files_only=True, **models
+            str(checkpoint.folder),
+            use_safetensors=True,
+            local_files_only=True,
+            **models,
+            **dict.fromkeys(checkpoint.left_out),
         )
     for name, component in vars(pipe).items():
         tokenizer = component.tokenizer if _is_text_processor(component) else component

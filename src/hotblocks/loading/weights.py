@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import transformers
 from hotblocks.errors import HotblocksError
 from hotblocks.loading.header import BadHeaderError, Header, read_header
 from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
-from hotblocks.weights.sources import WeightFile
+from hotblocks.weights.sources import Source, WeightFile
 
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
@@ -28,6 +28,8 @@ class Weights:
 class Shard:
     file: WeightFile | None  # None if it was left on the hub
     header: Header
+    # For weights that a converter renamed or rearranged. The header then gives only their shapes.
+    sources: Mapping[str, Source] = field(default_factory=dict)
 
 
 def choose_weights(names: Collection[str], component: str, model: str) -> Weights:
@@ -50,7 +52,7 @@ def choose_weights(names: Collection[str], component: str, model: str) -> Weight
 def open_weights(folder: Path, weights: Weights, model_class: Any, on_hub: Mapping[Path, Header]) -> tuple[Shard, ...]:
     """Open each file, and check its header against its length."""
     paths = (folder / name for name in _shard_names(folder, weights, model_class))
-    return tuple(Shard(None, on_hub[path]) if path in on_hub else _open_shard(path) for path in paths)
+    return tuple(Shard(None, on_hub[path]) if path in on_hub else open_shard(path) for path in paths)
 
 
 def _shard_names(folder: Path, weights: Weights, model_class: Any) -> list[str]:
@@ -69,7 +71,7 @@ def _shard_names(folder: Path, weights: Weights, model_class: Any) -> list[str]:
     return sorted(set(map(str, weight_map.values())))
 
 
-def _open_shard(path: Path) -> Shard:
+def open_shard(path: Path) -> Shard:
     # diffusers unpickles a shard of any other name.
     if path.suffix != ".safetensors":
         raise HotblocksError(f"{path} is not a safetensors file, and unpickling can run code. {LOAD_IT_YOURSELF}")

@@ -1,0 +1,185 @@
+"""A checkpoint in one file, under its makers' names for the weights. diffusers' converters give them its own."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from diffusers.loaders import single_file_utils
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+from torch import Tensor
+
+from hotblocks.errors import HotblocksError, first_line
+from hotblocks.loading.diffusers_models import without_weights
+from hotblocks.loading.failures import explained
+from hotblocks.loading.header import Entry
+from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
+from hotblocks.loading.rearranging import Unread, source_of
+from hotblocks.loading.stored import StoredModel
+from hotblocks.loading.weights import Shard, open_shard
+from hotblocks.weights.sources import FileSource
+from hotblocks.weights.streamed import StreamedTensor
+
+logger = logging.getLogger("hotblocks")
+
+_DENOISER = "model.diffusion_model."
+_LORA = re.compile(r"lora[._](A|B|down|up)\b|_lora\.(down|up)|\.(hada|lokr)_w")
+# The converters drop these without a word, which leaves weights of the wrong magnitude.
+_SCALES = re.compile(r"\.(scale_weight|weight_scale|absmax|comfy_quant)$")
+# In the order of a pipeline's text encoders. Those that end in ".model." are in OpenCLIP's layout.
+_CLIPS = (
+    "cond_stage_model.transformer.",
+    "cond_stage_model.model.",
+    "conditioner.embedders.0.transformer.",
+    "conditioner.embedders.0.model.",
+    "conditioner.embedders.1.model.",
+    "text_encoders.clip_l.transformer.",
+    "text_encoders.clip_g.transformer.",
+)
+_T5 = "text_encoders.t5xxl.transformer."
+
+
+class SingleFile:
+    def __init__(self, path: Path) -> None:
+        if not os.path.isfile(path):
+            raise HotblocksError(f"There is no file {path}. Check the path.")
+        if path.suffix != ".safetensors":
+            raise HotblocksError(
+                f"{path} is a single file but not a .safetensors file, the only kind that is read: unpickling a .ckpt "
+                f"can run code. {LOAD_IT_YOURSELF}"
+            )
+        self.path = path
+        shard = open_shard(path)
+        assert shard.file is not None
+        self._file = shard.file
+        if any(map(_LORA.search, shard.header)):
+            raise HotblocksError(f"{path} is a LoRA, not a model. Name the model that it is for, and add --lora {path}")
+        self.tensors: dict[str, Tensor] = {}
+        for name, entry in shard.header.items():
+            if entry.dtype is None or _SCALES.search(name):
+                raise HotblocksError(f"{path} is quantized with scales, which are not read. Use its bf16 or fp16 file.")
+            source = FileSource(shard.file, entry.start, math.prod(entry.shape), entry.dtype)
+            self.tensors[name] = StreamedTensor.of(source, entry.shape)
+
+    def usual_configs(self) -> str:
+        """The hub id of the pipeline that diffusers takes these keys for."""
+        try:
+            kind = single_file_utils.infer_diffusers_model_type(self.tensors)
+        except (LookupError, ValueError, UnboundLocalError):  # a known family, in a size that it does not know
+            kind = None
+        if kind and "controlnet" in kind:
+            raise HotblocksError(f"{self.path} is a ControlNet. Name its base model, and add --controlnet {self.path}")
+        # Whatever it does not know, it calls Stable Diffusion 1.
+        if kind is None or (kind == "v1" and f"{_DENOISER}input_blocks.0.0.weight" not in self.tensors):
+            raise HotblocksError(
+                f"The keys of the single file {self.path} do not tell which pipeline it is for. "
+                "Name that pipeline's folder or hub id with --config-from."
+            )
+        return str(single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"])
+
+    def as_model(self, model_class: Any, folder: Path, fix: str, config: dict[str, Any] | None = None) -> StoredModel:
+        """Its denoiser or ControlNet. `fix` is what to do if the config is another model's."""
+        own = {name: tensor for name, tensor in self.tensors.items() if name.startswith(_DENOISER)} or self.tensors
+        blank = self._blank(model_class, folder, config)
+        tensors = _under(own, _DENOISER) or own
+        if not blank.state_dict().keys() <= tensors.keys():
+            try:
+                tensors = max(tensors, _converted(blank, own), key=lambda found: len(found.keys() & blank.state_dict()))
+            except Exception as error:  # A converter fails in any way on another model's keys.
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+                raise HotblocksError(f"{self.path} holds no whole {model_class.__name__} ({cause}). {fix}") from error
+        self._check(blank, tensors, fix)
+        return self._stored(model_class, folder, tensors, config)
+
+    def companions(self, classes: Mapping[str, Any], folder: Path, fix: str) -> dict[str, StoredModel]:
+        """Those of a pipeline's autoencoders and text encoders that it holds."""
+        found = {}
+        clips = [prefix for prefix in _CLIPS if _under(self.tensors, prefix)]
+        for name, model_class in classes.items():
+            place, tensors = folder / name, {}
+            if model_class in (transformers.CLIPTextModel, transformers.CLIPTextModelWithProjection):
+                tensors = self._take_clip(clips, model_class, read_json(place / "config.json"))
+            elif model_class is transformers.T5EncoderModel:
+                tensors = _under(self.tensors, _T5)
+            elif model_class.__name__.startswith("Autoencoder"):
+                tensors = self._autoencoder(self._blank(model_class, place, None), fix)
+            if tensors:
+                found[name] = self._stored(model_class, place, tensors, None)
+        if clips:
+            raise HotblocksError(f"{self.path} holds a text encoder ({clips[0]}*) that fits none in {folder}. {fix}")
+        scheduler = folder / "scheduler" / "scheduler_config.json"
+        if "v_pred" in self.tensors and read_json(scheduler).get("prediction_type") != "v_prediction":
+            logger.warning("%s is marked as a v-prediction model, and %s is not for one. %s", self.path, scheduler, fix)
+        return found
+
+    def _autoencoder(self, blank: Any, fix: str) -> dict[str, Tensor]:
+        try:
+            converted = _converted(blank, self.tensors)
+        except (LookupError, ValueError):  # as some converters say that the file has none
+            return {}
+        if tensors := {name: converted[name] for name in blank.state_dict() if name in converted}:
+            self._check(blank, tensors, fix)
+        return tensors
+
+    def _take_clip(self, prefixes: list[str], model_class: Any, config: dict[str, Any]) -> dict[str, Tensor]:
+        """The first of the file's CLIPs that is as wide as this one. It is taken off the list."""
+        for prefix in prefixes:
+            tensors = _under(self.tensors, prefix)
+            width = next((tensor.shape[-1] for name, tensor in tensors.items() if "token_embedding" in name), 0)
+            if width != config.get("hidden_size"):
+                continue
+            prefixes.remove(prefix)
+            if prefix.endswith(".model."):
+                model = SimpleNamespace(config=SimpleNamespace(hidden_size=width))
+                with Unread():
+                    tensors = single_file_utils.convert_open_clip_checkpoint(model, self.tensors, prefix)
+            if model_class is transformers.CLIPTextModel:
+                tensors.pop("text_projection.weight", None)
+            elif "clip_l" in prefix:  # Stable Diffusion 3's files leave out this one's projection
+                tensors.setdefault("text_projection.weight", torch.eye(width))
+            return {name: tensor for name, tensor in tensors.items() if not name.endswith(("_ids", "logit_scale"))}
+        return {}
+
+    def _blank(self, model_class: Any, folder: Path, config: dict[str, Any] | None) -> Any:
+        with explained(str(folder)):
+            return without_weights(model_class, config or read_json(folder / "config.json"), torch.float32)
+
+    def _check(self, blank: Any, tensors: Mapping[str, Tensor], fix: str) -> None:
+        kind = type(blank).__name__
+        for name, weight in blank.state_dict().items():
+            if name not in tensors:
+                raise HotblocksError(f"{self.path} holds no whole {kind} (it lacks {name}). {fix}")
+            if (shape := tuple(tensors[name].shape)) != weight.shape:
+                raise HotblocksError(
+                    f"{self.path} does not fit this {kind}: {name} is {shape}, not {tuple(weight.shape)}. {fix}"
+                )
+
+    def _stored(
+        self, model_class: Any, folder: Path, tensors: Mapping[str, Tensor], config: dict[str, Any] | None
+    ) -> StoredModel:
+        header = {name: Entry(tensor.dtype, tuple(tensor.shape), 0, tensor.nbytes) for name, tensor in tensors.items()}
+        shard = Shard(self._file, header, {name: source_of(tensor) for name, tensor in tensors.items()})
+        return StoredModel(model_class, folder, None, (shard,), self.path, config)
+
+
+def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _converted(blank: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`from_single_file` does this too, but then reads every weight into memory."""
+    names = (base.__name__ for base in type(blank).__mro__)
+    known = next((SINGLE_FILE_LOADABLE_CLASSES[name] for name in names if name in SINGLE_FILE_LOADABLE_CLASSES), None)
+    if known is None:
+        return {}
+    with Unread():
+        converted = known["checkpoint_mapping_fn"](checkpoint=dict(tensors), config=dict(blank.config))
+    return {name: tensor for name, tensor in converted.items() if tensor is not None}
