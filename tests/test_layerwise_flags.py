@@ -171,8 +171,7 @@ def test_compile_flags_become_options(command, flags, options):
         (["--parallel", "ulysses"], "one device"),
         (["--attn", "flash"], "--attn is not supported"),
         (["--compile-vae"], "hotblocks.optimize(pipe.vae)"),
-        (["--transformer-path", "x"], "--model-path"),
-        (["--mask-image-path", "x"], "hotblocks.load"),
+        (["--extra-input-kwargs", "x"], "hotblocks.load"),
     ],
 )
 def test_bad_and_unsupported_flags_are_one_line(command, flags, message):

@@ -68,8 +68,7 @@ _REFUSED = {
     "compile-controlnet|force-compile-dynamic|disable-compile-.*|no-regional-compile|no-rc": (
         "hotblocks compiles every denoiser block by block, and chooses which sizes are symbolic. Leave it out"
     ),
-    "(transformer|controlnet)-path": "a pipeline is read from one folder. Link it in there, and use --model-path",
-    "mask-image-path|extra-input-kwargs": "call the pipeline from Python, by hotblocks.load",
+    "extra-input-kwargs": "call the pipeline from Python, by hotblocks.load",
     "input-(height|width)": "resize the image first, or set the result's size with --height and --width",
     "skip-neg.*": "to run without guidance, use --true-cfg-scale 1 or --guidance-scale 1",
     "warmup-(steps|num-inference-steps|seed|prompt)": "--warmup repeats the real call. Leave it out",

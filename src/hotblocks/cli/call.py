@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from hotblocks.cli.option_flags import flag as _flag
-from hotblocks.cli.sizes import check_sizes, default_side
+from hotblocks.cli.sizes import check_sizes, default_side, size_like
 from hotblocks.errors import HotblocksError, first_line
 
 # For each flag, the names that pipelines give it.
@@ -19,6 +20,11 @@ _PARAMETERS = {
     "prompt": ("prompt",),
     "negative_prompt": ("negative_prompt",),
     "image": ("image",),
+    "mask": ("mask_image",),
+    "strength": ("strength",),
+    "control_image": ("control_image",),
+    "control_scale": ("controlnet_conditioning_scale",),
+    "control_mode": ("control_mode",),
     "steps": ("num_inference_steps",),
     "height": ("height",),
     "width": ("width",),
@@ -28,6 +34,8 @@ _PARAMETERS = {
     "batch": ("num_images_per_prompt", "num_videos_per_prompt", "batch_size"),
     "seed": ("generator",),
 }
+# Each is a list, with one value for each ControlNet.
+_PER_CONTROLNET = ("control_image", "control_scale", "control_mode")
 # `image=None` is the default both where it is optional and where it is not, so only the class's name tells.
 _NEEDS_IMAGE = re.compile("Edit|Img2Img|ImageTo|Image2|Inpaint|Fill|Upscale|Pix2Pix|Variation|Depth")
 # These read a list of images as a batch, one for each prompt, and not as several references for one picture.
@@ -37,9 +45,16 @@ _TAKES_ONE_IMAGE = re.compile("EditPipeline|Kontext|Img2Img|ImageTo|Image2|Upsca
 class Call:
     """One call, checked first against the pipeline's class, which needs no weights, then against the pipeline."""
 
-    def __init__(self, pipeline_class: Any, flags: dict[str, Any], preset_flags: dict[str, Any]) -> None:
+    def __init__(
+        self, pipeline_class: Any, flags: dict[str, Any], preset_flags: dict[str, Any], *, follows_image: bool = False
+    ) -> None:
+        """With `follows_image`, the size defaults to the input image's, where many pipelines would make a square."""
         self.name = pipeline_class.__name__
         self.typed = {name: value for name, value in flags.items() if value is not None}
+        inputs = self.typed.get("image") or self.typed.get("control_image")
+        self.image_size: tuple[int, int] | None = inputs[0].size if inputs and follows_image else None
+        if self.image_size:
+            preset_flags = {name: value for name, value in preset_flags.items() if name not in ("height", "width")}
         self.given = preset_flags | self.typed
         self.accepted = dict(list(inspect.signature(pipeline_class.__call__).parameters.items())[1:])
         self.parameter_of = {
@@ -47,6 +62,16 @@ class Call:
             for flag, names in _PARAMETERS.items()
             if (found := [name for name in names if name in self.accepted])
         }
+        # Stable Diffusion's ControlNet pipelines call their control image `image`, so --image gives it too.
+        if (
+            "control_scale" in self.parameter_of
+            and "control_image" not in self.accepted
+            and "image" not in self.given
+            and "image" in self.parameter_of
+        ):
+            self.parameter_of["control_image"] = self.parameter_of.pop("image")
+        # Its image-to-image pipelines take their size from the image, so the image is resized for them.
+        self.resizes = "strength" in self.accepted and "image" in self.given and "height" not in self.accepted
         self.makes_video = "frames" in self.parameter_of
         self._check_flags()
 
@@ -54,7 +79,11 @@ class Call:
         makes_audio = not self.makes_video and any(name.startswith("audio_") for name in self.accepted)
         if makes_audio or "output_type" not in self.accepted:
             raise HotblocksError(f"{self.name} makes neither images nor video. Call it from Python, by hotblocks.load.")
-        usable = [*self.parameter_of, *["fps"] * self.makes_video]
+        usable = [*self.parameter_of, *["fps"] * self.makes_video, *["height", "width"] * self.resizes]
+        if "control_image" in self.given and "control_image" not in usable:
+            raise HotblocksError(f"{self.name} has no ControlNet to read --control-image. Add --controlnet.")
+        if "strength" in self.given and "image" not in self.given:
+            raise HotblocksError("--strength is how much of an input image to change. Add --image, or leave it out.")
         if unusable := [_flag(name) for name in self.given if name not in usable]:
             listed = ", ".join(map(_flag, [*usable, "scheduler"]))
             raise HotblocksError(f"{self.name} cannot use {' or '.join(unusable)}. It takes {listed}.")
@@ -67,6 +96,8 @@ class Call:
             or name == "prompt"
             or (name == "image" and _NEEDS_IMAGE.search(self.name))
             or (name == "mask_image" and re.search("Inpaint|Fill", self.name))
+            or (name == self.parameter_of.get("control_image") and "Control" in self.name)
+            or (name == "control_mode" and "Union" in self.name)
         }
         if no_flag := sorted(required - set(self.parameter_of.values())):
             raise HotblocksError(
@@ -75,7 +106,7 @@ class Call:
         missing = [flag for flag, name in self.parameter_of.items() if name in required and flag not in self.given]
         if missing:
             raise HotblocksError(f"{self.name} needs {' and '.join(map(_flag, missing))}. Add it to the command.")
-        if len(self.given.get("image", ())) > 1 and _TAKES_ONE_IMAGE.search(self.name):
+        if len(self.given.get("image", ())) > 1 and ("mask" in self.given or _TAKES_ONE_IMAGE.search(self.name)):
             raise HotblocksError(f"{self.name} takes one --image. Run it once for each.")
 
     def value(self, flag: str) -> Any:
@@ -86,16 +117,31 @@ class Call:
 
     def check_against(self, pipe: Any) -> None:
         check_sizes(pipe, self.given.get("height"), self.given.get("width"), self.given.get("frames"))
+        if self.image_size or (self.resizes and {"height", "width"} & self.given.keys()):
+            size = self.image_size or self.given["image"][0].size
+            self.given |= size_like(pipe, size, self.given.get("height"), self.given.get("width"))
+        self._check_controls(getattr(pipe, "controlnet", None))
         config = getattr(getattr(pipe, "scheduler", None), "config", {})
         if "beta_schedule" in config:
             most = config["num_train_timesteps"] - config.get("steps_offset", 0)
             if self.given.get("steps", 0) > most:
                 raise HotblocksError(f"This model's schedule has {most} steps. Use --steps {most} or fewer.")
             # Image-to-image runs only this fraction of the steps, rounded down.
-            strength = getattr(self.accepted.get("strength"), "default", None)
-            if isinstance(strength, float) and 0 < self.given.get("steps", most) * strength < 1:
+            strength = self.value("strength")
+            if isinstance(strength, float) and 0 < (self.value("steps") or most) * strength < 1:
                 least = math.ceil(1 / strength)
                 raise HotblocksError(f"{self.name} would run none of so few steps. Use --steps {least} or more.")
+
+    def _check_controls(self, controlnet: Any) -> None:
+        nets = getattr(controlnet, "nets", [controlnet])
+        # One Union model reads several images, each in its own mode.
+        if "Union" not in self.name and len(self.given.get("control_image", nets)) != len(nets):
+            raise HotblocksError(f"This {self.name} takes {len(nets)} --control-image. Give one for each ControlNet.")
+        if "control_mode" in self.parameter_of and "Union" not in self.name:
+            has_modes = any(getattr(net, "union", False) for net in nets)
+            if has_modes != ("control_mode" in self.given):
+                fix = "needs --control-mode. Add it" if has_modes else "has no modes. Leave --control-mode out"
+                raise HotblocksError(f"This ControlNet {fix}.")
 
     def idle_flags(self, pipe: Any) -> list[str]:
         """A notice for each flag that the pipeline accepts, and with these weights or values ignores."""
@@ -118,8 +164,12 @@ class Call:
     def run(self, pipe: Any, seed: int) -> np.ndarray:
         """uint8 images (batch, height, width, channels), or videos with frames after the batch."""
         values = {**self.given, "seed": torch.Generator().manual_seed(seed)}
-        if len(values.get("image", ())) == 1:
-            values["image"] = values["image"][0]
+        if self.resizes and "height" in values:
+            size = values["width"], values["height"]
+            values["image"] = [image.resize(size, Image.Resampling.LANCZOS) for image in values["image"]]
+        for flag in ("image", *_PER_CONTROLNET):
+            if len(values.get(flag, ())) == 1:
+                values[flag] = values[flag][0]
         if ("height" in values) != ("width" in values) and (side := default_side(pipe)):
             values = {"height": side, "width": side, **values}
         arguments = {name: values[flag] for flag, name in self.parameter_of.items() if flag in values}

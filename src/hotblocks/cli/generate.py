@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from hotblocks.cli import cache_dit_flags
+from hotblocks.cli.inputs import Inputs
 from hotblocks.cli.job import DEFAULT_FPS, Job
 from hotblocks.cli.layerwise import Offload
-from hotblocks.cli.lora import choose_lora
+from hotblocks.cli.lora import choose_lora, parse_lora
 from hotblocks.cli.option_flags import with_flags, with_option_flags
 from hotblocks.cli.presets import find_preset, is_pipeline_folder, print_presets, read_presets
 from hotblocks.options import Options
@@ -42,13 +43,24 @@ def _number(least: float, most: float, description: str, *spellings: str) -> Any
 @with_option_flags
 def generate(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id, a pipeline's folder, or a preset. `list` names those.")
+        str, typer.Argument(metavar="MODEL", help="A hub id, a folder, a .safetensors file, or a preset from `list`.")
     ],
     prompt: Annotated[str | None, typer.Option(callback=_text, help="What to draw.")] = None,
     negative_prompt: Annotated[str | None, typer.Option(callback=_text, help="What to steer away from.")] = None,
     image: Annotated[
         list[str] | None, typer.Option("--image", "--image-path", metavar="FILE", help="An input image. Repeatable.")
     ] = None,
+    mask: Annotated[
+        str | None, typer.Option("--mask", "--mask-image-path", metavar="FILE", help="White where to repaint --image.")
+    ] = None,
+    strength: Annotated[float | None, typer.Option(help="How much of --image to change: above 0, up to 1.")] = None,
+    controlnet: Annotated[
+        list[str] | None,
+        typer.Option("--controlnet", "--controlnet-path", metavar="MODEL", help="Hub id, folder or file. Repeatable."),
+    ] = None,
+    control_image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="One for each ControlNet.")] = None,
+    control_scale: Annotated[list[float] | None, typer.Option(help="A ControlNet's weight. One, or one each.")] = None,
+    control_mode: Annotated[list[int] | None, typer.Option(min=0, help="A Union ControlNet's kind of image.")] = None,
     steps: Annotated[int | None, _number(1, 10_000, "Denoising steps.", "--steps", "--num_inference_steps")] = None,
     height: Annotated[int | None, _number(1, 16_384, "In pixels.")] = None,
     width: Annotated[int | None, _number(1, 16_384, "In pixels.")] = None,
@@ -63,6 +75,13 @@ def generate(
     scheduler: Annotated[str | None, typer.Option(help="Such as ddim, euler or dpm++. Default: the model's.")] = None,
     revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
     model_path: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of a preset's model.")] = None,
+    config_from: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The folder or hub id with what a single file lacks.")
+    ] = None,
+    transformer_path: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A folder or file in place of the model's denoiser.")
+    ] = None,
+    lora: Annotated[list[str] | None, typer.Option(metavar="PATH[:SCALE]", help="A LoRA. Repeatable.")] = None,
     lora_path: Annotated[str | None, typer.Option(metavar="PATH", help="A LoRA's file, or its folder.")] = None,
     vae_tiling: Annotated[bool, typer.Option("--vae-tiling", help="Encode and decode in tiles.")] = False,
     vae_slicing: Annotated[bool, typer.Option("--vae-slicing", help="Decode one of a batch at a time.")] = False,
@@ -105,9 +124,14 @@ def generate(
             "batch": batch,
             "seed": seed,
         },
-        image_paths=image or [],
+        inputs=Inputs(
+            image or [], mask, strength, controlnet or [], control_image or [], control_scale or [], control_mode or []
+        ),
+        config_from=config_from,
+        transformer=transformer_path,
         scheduler=scheduler,
         lora=choose_lora(lora_path, preset, steps, may_fuse="disable_fuse_lora" not in borrowed),
+        loras=[parse_lora(text) for text in lora or ()],
         options=options,
         offload=Offload.from_flags(borrowed, has_memory="memory" in options),
         vae_modes=["tiling"] * vae_tiling + ["slicing"] * vae_slicing,

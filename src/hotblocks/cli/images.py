@@ -12,7 +12,8 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from hotblocks.errors import HotblocksError, HotblocksWarning, first_line
 
 
-def read_image(path: str | os.PathLike[str]) -> Image.Image:
+def read_stored(path: str | os.PathLike[str]) -> tuple[Image.Image, bytes | None]:
+    """Upright and in 8 bits, with its colour profile."""
     try:
         with Image.open(os.path.expanduser(path)) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -24,8 +25,11 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
         if reason := getattr(error, "strerror", None):
             raise HotblocksError(f"Cannot read the image {path}: {reason}. Give the path of a local file.") from None
         raise HotblocksError(f"The image {path} is damaged ({first_line(error)}). Copy or export it again.") from None
-    profile = image.info.get("icc_profile")
-    image = _to_eight_bits(image)
+    return _to_eight_bits(image), image.info.get("icc_profile")
+
+
+def read_image(path: str | os.PathLike[str]) -> Image.Image:
+    image, profile = read_stored(path)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     colours = _to_srgb(image, profile, path)
     # A new image also sheds the EXIF data and profile, which no longer describe these pixels.

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import secrets
 import time
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import hotblocks
 from hotblocks.byte_sizes import format_size
+from hotblocks.cli.lora import apply_loras
 from hotblocks.errors import HotblocksError
 from hotblocks.options import Options
 
 if TYPE_CHECKING:
     from hotblocks.cli.call import Call
+    from hotblocks.cli.inputs import Inputs
     from hotblocks.cli.layerwise import Offload
-    from hotblocks.cli.lora import Lora
+    from hotblocks.cli.lora import Lora, LoraChoice
     from hotblocks.cli.outputs import Destination
     from hotblocks.cli.presets import Preset
     from hotblocks.cli.progress import Display
@@ -33,9 +35,12 @@ class Job:
     revision: str | None
     preset: Preset | None
     flags: dict[str, Any]  # for the pipeline's call; None where left out
-    image_paths: list[str]
+    inputs: Inputs
+    config_from: str | None
+    transformer: str | None
     scheduler: str | None
     lora: Lora | None
+    loras: list[LoraChoice]
     options: dict[str, Any]
     offload: Offload | None
     vae_modes: list[str]
@@ -49,8 +54,9 @@ class Job:
 
         with display.catching_logs():
             checkpoint, call = self._open(images, headers_only=True)
-            if self.lora is not None and self.lora.path is not None:
-                self.lora.check_against(checkpoint)
+            for lora in (self.lora, *self.loras):
+                if lora is not None and lora.path is not None:
+                    lora.check_against(checkpoint)
             plan = api.plan_checkpoint(checkpoint, self._options(), _picture(call))
         self._warn_of_idle_offload_flags(checkpoint, display)
         return checkpoint, plan
@@ -61,12 +67,17 @@ class Job:
 
         started = time.perf_counter()
         with display.catching_logs():
-            # Headers are enough to tell whether a LoRA fits, which should not wait for a download.
-            checkpoint, call = self._open(images, headers_only=self.lora is not None)
+            # Headers are enough to tell whether a LoRA, a ControlNet or an image fits, with no download.
+            checks_first = bool(self.lora or self.loras or images or self.inputs.controlnet)
+            checkpoint, call = self._open(images, headers_only=checks_first)
             call.check_complete()
             destination.check_kind(video=call.makes_video)
             if lora := self.lora and self.lora.downloaded():
                 lora.check_against(checkpoint)
+            loras = [choice.downloaded() for choice in self.loras]
+            for choice in loras:
+                choice.check_against(checkpoint)
+            if checks_first:
                 checkpoint, call = self._open(images, headers_only=False)
             with display.loading(checkpoint.name):
                 pipe = api.load_checkpoint(checkpoint, self._options(), _picture(call))
@@ -74,6 +85,7 @@ class Job:
                 call.check_against(pipe)
                 if lora:
                     lora.apply(pipe)
+                apply_loras(pipe, loras)
             plan = api.plan_of(pipe)
             self._say_what_was_chosen(pipe, plan, display)
             self._warn_of_idle_offload_flags(checkpoint, display)
@@ -92,6 +104,7 @@ class Job:
         report = hotblocks.report(pipe)
         settings = self._settings(checkpoint, pipe, call, results.shape)
         settings |= {"seed": seed, "device": report.device, "dtype": report.dtype, "lora": lora and lora.to_dict()}
+        settings["loras"] = [choice.to_dict() for choice in loras]
         for name in ("height", "width", "frames", "batch"):
             if call.given.get(name) not in (None, settings[name]):
                 display.warn(f"{call.name} changed --{name} {call.given[name]} to {settings[name]}.")
@@ -113,28 +126,39 @@ class Job:
         memory = self.equivalent_memory(plan)
         return [f"The offloading flags amount to --memory {memory}."] if memory else []
 
-    def _read_images(self) -> list[Any]:
-        from hotblocks.cli.images import read_image
+    def _read_images(self) -> dict[str, Any]:
         from hotblocks.cli.samples import draw_sample
 
-        if self.image_paths or self.preset is None:
-            return [read_image(path) for path in self.image_paths]
-        size = self.preset.flags["width"], self.preset.flags["height"]
-        return [draw_sample(name, *size) for name in self.preset.images]
+        flags = self.inputs.read()
+        if "image" not in flags and self.preset is not None and self.preset.images:
+            size = self.preset.flags["width"], self.preset.flags["height"]
+            flags["image"] = [draw_sample(name, *size) for name in self.preset.images]
+        return flags
 
-    def _open(self, images: list[Any], *, headers_only: bool) -> tuple[Checkpoint, Call]:
+    def _open(self, images: dict[str, Any], *, headers_only: bool) -> tuple[Checkpoint, Call]:
         from hotblocks.cli.call import Call
+        from hotblocks.cli.tasks import for_task
         from hotblocks.loading import open_checkpoint
         from hotblocks.placement import choose_device, choose_dtype
 
         # A mistake in either should not wait for a download.
         device = choose_device(self.options.get("device", "auto"))
         choose_dtype(self.options.get("dtype", "auto"), device, has_vae=True)
-        checkpoint = open_checkpoint(self.model, self.revision, headers_only=headers_only)
+        checkpoint = open_checkpoint(
+            self.model,
+            self.revision,
+            headers_only=headers_only,
+            config_from=self.config_from,
+            transformer=self.transformer,
+        )
         if self.preset is not None:
             checkpoint = self.preset.with_own_pipeline(checkpoint)
-        flags = {**self.flags, "image": images or None}
-        return checkpoint, Call(checkpoint.pipeline_class, flags, self.preset.flags if self.preset else {})
+        saved_as = checkpoint.pipeline_class
+        checkpoint = for_task(checkpoint, images, self.inputs.controlnet, headers_only=headers_only)
+        # A pipeline that was saved to take an --image keeps its own idea of the size.
+        follows = checkpoint.pipeline_class is not saved_as or "mask" in images or "control_image" in images
+        preset_flags = self.preset.flags if self.preset else {}
+        return checkpoint, Call(checkpoint.pipeline_class, self.flags | images, preset_flags, follows_image=follows)
 
     def _options(self) -> Options:
         options = Options.from_keywords(self.options)
@@ -178,7 +202,10 @@ class Job:
                 name: call.value(name)
                 for name in ("prompt", "negative_prompt", "steps", "guidance_scale", "true_cfg_scale")
             },
-            "image": self.image_paths,
+            **asdict(self.inputs),
+            "strength": strength if isinstance(strength := call.value("strength"), float | int) else None,
+            "config_from": checkpoint.config_from,
+            "transformer_path": self.transformer,
             "batch": shape[0],
             "height": shape[-3],
             "width": shape[-2],
@@ -196,4 +223,5 @@ class Job:
 def _picture(call: Call) -> Picture:
     from hotblocks.plan import Picture
 
-    return Picture(**{name: call.given.get(name) for name in ("height", "width", "frames", "batch")})
+    given = dict(zip(("width", "height"), call.image_size or (), strict=False)) | call.given
+    return Picture(**{name: given.get(name) for name in ("height", "width", "frames", "batch")})

@@ -25,6 +25,17 @@ def default_side(pipe: Any) -> int | None:
     return latent * pipe.vae_scale_factor if isinstance(latent, int) and hasattr(pipe, "vae_scale_factor") else None
 
 
+def size_like(pipe: Any, size: tuple[int, int], height: int | None, width: int | None) -> dict[str, int]:
+    """The nearest that the pipeline takes to an image's (width, height), keeping its shape if one side is given."""
+    scale = height / size[1] if height else width / size[0] if width else 1
+
+    def side(pixels: int, axis: int) -> int:
+        step = _spatial_step(pipe, axis)
+        return max(round(pixels * scale) // step, 1) * step
+
+    return {"height": height or side(size[1], 0), "width": width or side(size[0], 1)}
+
+
 def _spatial_step(pipe: Any, axis: int) -> int:
     shrink = _first_attribute(pipe, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
     patch = getattr(getattr(pipe, "transformer", None), "config", {}).get("patch_size") or 1
