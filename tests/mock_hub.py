@@ -42,6 +42,9 @@ class MockHub:
         """From headers alone: each model's shapes and dtypes, and the error from reading one of its weights."""
         return self._client.submit(outline, model).result()
 
+    def call(self, function, *arguments):
+        return self._client.submit(function, *arguments).result()
+
     @contextmanager
     def unreachable(self):
         self._stop()

@@ -1,0 +1,159 @@
+"""Checkpoints in one file, against the same weights in a folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import diffusers
+import original_layouts
+import pytest
+import torch
+from command_line import assert_same, command, plain  # noqa: F401
+from controlnets import build_controlnet
+from mock_hub import MockHub
+from safetensors.torch import save_file
+from tiny_pipelines import build, input_image
+
+from hotblocks.loading import load_model, open_checkpoint
+from hotblocks.loading.rearranging import Unread, source_of
+from hotblocks.weights.sources import FileSource, MemorySource
+from hotblocks.weights.streamed import StreamedTensor
+
+TEXT = ["--prompt", "a fox", "--seed", 1, "--height", 32, "--width", 32]
+FILE = Path("model.safetensors")
+
+
+@pytest.fixture
+def run(command):  # noqa: F811
+    return command
+
+
+def expected(pipe, **arguments):
+    return plain(pipe, 1, prompt="a fox", height=32, width=32, **arguments)
+
+
+def write(name, pipe=None, prefix=""):
+    weights = getattr(original_layouts, name)(pipe or build(name))
+    save_file({prefix + key: weight for key, weight in weights.items()}, FILE)
+
+
+@pytest.mark.parametrize("name", ["sd", "sdxl"])
+def test_a_whole_pipeline_with_a_folder_of_configs(run, saved, name):
+    write(name)
+    shutil.copytree(saved(name), "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert_same(run.pictures(FILE, *TEXT, "--config-from", "configs"), expected(build(name)))
+    assert json.loads(run.out)["settings"].items() >= {"model": str(FILE), "config_from": "configs"}.items()
+    assert "loaded whole" not in run.err
+
+
+def retrained_flux():
+    pipe = build("flux")
+    pipe.transformer.proj_out.weight.data *= -1
+    return pipe
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_a_transformer_alone_streams_from_its_file(run, saved, prefix):
+    write("flux", pipe := retrained_flux(), prefix)
+    flags = [*TEXT, "--config-from", saved("flux")]
+    memory = run.outcome(FILE, *flags, "--dry-run")["plan"]["weight_bytes"] // 2
+    assert_same(run.pictures(FILE, *flags, "--memory", f"{memory}B"), expected(pipe))
+    assert json.loads(run.out)["report"]["peak_weight_bytes"] <= memory
+
+
+def test_converting_reads_no_weights(run, saved, monkeypatch):
+    write("flux")
+    reads = []
+    monkeypatch.setattr(FileSource, "read_into", lambda *arguments: reads.append(arguments))
+    model = load_model(open_checkpoint(FILE, config_from=saved("flux")).models["transformer"], torch.bfloat16)
+    assert not reads
+    assert all(isinstance(weight, StreamedTensor) and weight.is_whole() for weight in model.parameters())
+
+
+def test_any_range_of_joined_views_reads_right():
+    values = torch.arange(36.0).view(6, 6)
+    streamed = StreamedTensor.of(MemorySource(values.flatten()), values.shape)
+    with Unread():
+        source = source_of(torch.cat([streamed[4:], streamed.T[:2], streamed[1:2]]))
+    whole = torch.cat([values[4:], values.T[:2], values[1:2]]).flatten()
+    for start in range(0, 30, 3):
+        for end in range(start, 31, 5):
+            source.read_into(target := torch.full((end - start,), -1.0), start)
+            assert torch.equal(target, whole[start:end])
+
+
+@pytest.mark.parametrize("path", [str(FILE), "tuned", "tuned/diffusion_pytorch_model.safetensors"])
+def test_transformer_path(run, saved, path):
+    write("flux", pipe := retrained_flux())
+    pipe.transformer.save_pretrained("tuned")
+    assert_same(run.pictures("flux", *TEXT, "--transformer-path", path), expected(pipe))
+
+
+@pytest.mark.parametrize("layout", ["original", "diffusers"])
+def test_a_controlnet_in_one_file(run, layout):
+    net = build_controlnet(build("sd"))
+    save_file(original_layouts.unet(net, "control_model.") if layout == "original" else net.state_dict(), FILE)
+    (edges := input_image(0, 32, 32)).save("edges.png")
+    pipe = diffusers.StableDiffusionControlNetPipeline.from_pipe(build("sd"), controlnet=net)
+    actual = run.pictures("sd", *TEXT, "--controlnet", FILE, "--control-image", "edges.png")
+    assert_same(actual, expected(pipe, image=edges))
+    assert "is a ControlNet" in run.error(FILE, *TEXT)
+
+
+def open_controlnet_on_hub(base, headers_only):
+    from hotblocks.loading.controlnets import open_controlnet
+
+    return open_controlnet("owner/net", open_checkpoint(base), headers_only=headers_only).is_downloaded
+
+
+def test_the_hub_supplies_only_what_is_lacking(run, saved, tmp_path):
+    write("flux")
+    build_controlnet(build("sd")).save_pretrained("net")
+    hub = MockHub(tmp_path / "home")
+    hub.add("black-forest-labs/FLUX.1-dev", saved("flux"))
+    hub.add("owner/net", Path("net"))
+
+    def has_controlnet(headers_only):
+        return hub.call(open_controlnet_on_hub, saved("sd"), headers_only)
+
+    try:
+        assert hub.load(FILE.absolute()) == "FluxPipeline"
+        weights = {name.partition("/")[0] for name in hub.downloads if name.endswith(".safetensors")}
+        assert weights == {"vae", "text_encoder", "text_encoder_2"}
+        assert (has_controlnet(True), has_controlnet(False)) == (False, True)
+        with hub.unreachable():
+            assert hub.load(FILE.absolute()) == "FluxPipeline"
+            assert has_controlnet(False)
+    finally:
+        hub.close()
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [
+        ("lora_unet_mid_block.lora_down.weight", "is a LoRA"),
+        ("transformer.proj_out.lora_A.weight", "is a LoRA"),
+        ("img_in.scale_weight", "quantized"),
+        ("something.else", "--config-from"),
+    ],
+)
+def test_files_that_are_no_model(run, key, cause):
+    save_file({key: torch.zeros(2)}, FILE)
+    assert cause in run.error(FILE, *TEXT)
+
+
+def test_mistakes_are_named(run, saved):
+    assert "There is no file" in run.error(FILE, *TEXT)
+    torch.save({}, "model.ckpt")
+    assert "unpickling" in run.error(Path("model.ckpt"), *TEXT)
+    assert "is for a single file" in run.error("sd", *TEXT, "--config-from", saved("sd"))
+    assert "is of class AutoencoderKL" in run.error("flux", *TEXT, "--transformer-path", saved("flux") / "vae")
+    write("sd")
+    for other in ("sdxl", "flux"):
+        assert "holds no whole" in run.error(FILE, *TEXT, "--config-from", saved(other))
+    weights = original_layouts.sd(build("sd"))
+    save_file(weights | {"model.diffusion_model.input_blocks.0.0.weight": torch.zeros(32, 9, 3, 3)}, FILE)
+    assert "conv_in.weight is (32, 9, 3, 3)" in run.error(FILE, *TEXT, "--config-from", saved("sd"))
+    del weights["first_stage_model.decoder.conv_in.bias"]
+    save_file(weights, FILE)
+    assert "lacks decoder.conv_in.bias" in run.error(FILE, *TEXT, "--config-from", saved("sd"))
