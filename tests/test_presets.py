@@ -168,7 +168,7 @@ def test_a_presets_lora_is_fused_unless_told_otherwise(command, after_load, save
     ],
 )
 def test_a_bad_lora_is_found_before_the_model_is_downloaded(command, saved, monkeypatch, flags, message):
-    def open_headers(*model, headers_only, real=loading.open_checkpoint):
+    def open_headers(*model, headers_only, real=loading.open_checkpoint, **_):
         assert headers_only
         return real(*model, headers_only=True)
 
