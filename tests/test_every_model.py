@@ -1,0 +1,101 @@
+"""The check of docs/models.md, with no code generation.
+
+Tracing every model takes too long for each commit. Those in `CHECKED` get the whole check, and the rest only have
+their recipes run in eager. `python -m every_model --backend eager` checks them all.
+"""
+
+import functools
+import json
+import re
+
+import pytest
+from every_model import RECIPES, table
+from every_model.__main__ import main
+from every_model.check import check, expectations, heading, problems
+from every_model.recipe import denoiser_classes
+
+import hotblocks
+
+# fmt: off
+NAMED = [
+    "sd", "sdxl", "sd3", "flux", "flux2", "qwen_image", "z_image", "wan", "hunyuan_video", "ltx", "cogvideox", "sana",
+    "pixart", "dit",
+]
+OTHERS = [
+    "controlnet", "controlnet_flux", "controlnet_sd3", "controlnet_qwen_image", "controlnet_sana",
+    "controlnet_hunyuan_dit", "auraflow", "bria", "cogview3", "cogview4", "ernie_image", "flux3", "glm_image",
+    "hunyuan_dit", "longcat_image", "ovis_image", "prx", "chronoedit",
+]
+# fmt: on
+CHECKED = NAMED + OTHERS
+
+# The only problem that each may have. A model that is mended must be taken off the list.
+KNOWN_FAILURES = {
+    # Its `forward` calls the first block's class embedding after the last block, which reads that table once more.
+    "dit": r"streamed: weights took \d+ bytes, over the budget of \d+",
+}
+
+
+@functools.cache
+def checked(name):
+    return check(RECIPES[name], "eager")
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_model_matches_eager_resident_and_streamed(name):
+    found = "\n".join(problems(checked(name)))
+    if name in KNOWN_FAILURES:
+        assert re.fullmatch(KNOWN_FAILURES[name], found)
+        pytest.xfail(found)
+    assert not found
+
+
+def test_thirty_classes_pass():
+    assert len({RECIPES[name].class_name for name in CHECKED if not problems(checked(name))}) >= 30
+
+
+@pytest.mark.xfail(bool(KNOWN_FAILURES.keys() & NAMED), reason="see KNOWN_FAILURES", strict=True)
+def test_the_named_models_pass():
+    assert [name for name in NAMED if problems(checked(name))] == []
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name not in CHECKED])
+def test_recipe_runs_in_eager(name, no_grad):
+    assert len(expectations(RECIPES[name])) == 2
+
+
+def test_a_slightly_wrong_block_is_found(monkeypatch):
+    optimize = hotblocks.optimize
+
+    def faulty(model, **options):
+        model.transformer_blocks[1].ff.net[2].weight.mul_(1.01)
+        return optimize(model, **options)
+
+    monkeypatch.setattr(hotblocks, "optimize", faulty)
+    found = "\n".join(problems(check(RECIPES["pixart"], "eager", modes=["resident"])))
+    assert "differs from eager at the second shape" in found
+
+
+def test_a_model_that_stays_resident_is_not_taken_for_streamed(monkeypatch):
+    monkeypatch.setattr("every_model.check._smallest_budget", lambda model: 2**30)
+    assert problems(check(RECIPES["pixart"], "eager", modes=["streamed"])) == ["streamed: no block was streamed"]
+
+
+def test_the_table_has_every_class_and_prefers_generated_code():
+    failure = heading("flux", "aoti") | {"error": "the worker process died"}
+    text = table.render([failure, heading("flux", "eager") | {"error": "other"}, checked("pixart")])
+    assert all(f"`{name}`" in text for name in denoiser_classes())
+    assert "| flux | aoti | **fails** | **fails** |" in text
+    assert "| pixart | eager | passes | passes |" in text
+    assert "| `WanTransformer3DModel` | | | not tried |" in text
+
+
+def test_the_script_resumes_and_keeps_the_introduction(tmp_path, monkeypatch):
+    results, page = tmp_path / "results.jsonl", tmp_path / "models.md"
+    results.write_text(saved := json.dumps(checked("pixart")) + "\n")
+    page.write_text(f"# Models\n\n{table.MARKER}\nstale")
+    for name in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
+        monkeypatch.setenv(name, "1")  # The script sets these, and this puts them back.
+    main(["pixart", "--backend", "eager", "--results", str(results), "--page", str(page)])
+    assert results.read_text() == saved
+    assert page.read_text() == f"# Models\n\n{table.MARKER}\n\n{table.render([checked('pixart')])}"
