@@ -14,8 +14,9 @@ demo: $(SETUP)
 	$(PYTHON) -m hotblocks generate google/ddpm-cifar10-32 --revision 267b167dc01f0e4e61923ea244e8b988f84deb80 \
 		--scheduler ddim --steps 25 --batch 16 --seed 0 --output out/
 
+# The models are too small to use a second thread, so the cores go to processes.
 test: $(SETUP)
-	$(PYTHON) -m pytest -m "not gpu"
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "not gpu" -n logical --maxprocesses 4 --dist loadfile
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -29,7 +29,7 @@ class Function(nn.Module):
 def check(function, *tensors):
     """The names of the rewrites that applied, and the graph that they left."""
     call = Call(tensors, {})
-    graph = trace(Block(Function(function)), call, symbolic=False).graph
+    graph = trace(Block(Function(function), {}), call, symbolic=False).graph
     applied = rewrite(graph)
     (output,) = graph(*call.inputs())
     eager = function(*tensors)

@@ -126,6 +126,14 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return pytree.tree_leaves([given.get(name) for name in written])
 
 
+def zero_all(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from hotblocks import _torch, survey
+from hotblocks import _torch, lora_files, survey
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError
 from hotblocks.loading import Checkpoint, load_model, load_pipeline, open_checkpoint
@@ -33,7 +33,8 @@ def optimize(model: Model, **options: Any) -> Model:
     """Make a diffusers pipeline, or any module, run compiled. Changes it in place, and returns it.
 
     Blocks compile at their first call, or load from the store. Calling this again replaces the options: `device`,
-    `dtype`, `memory`, `mode`, `cuda_graphs`, `backend`, `compile` and `strict`. With none, it keeps device and dtype.
+    `dtype`, `memory`, `mode`, `shapes`, `cuda_graphs`, `backend`, `compile` and `strict`. With none, it keeps device
+    and dtype.
     """
     chosen = Options.from_keywords(options)
     components = _components(model)
@@ -53,14 +54,20 @@ def optimize(model: Model, **options: Any) -> Model:
     return _apply(model, chosen, placement, Picture(), take_over_hooks=hooked_device is not None)
 
 
-def load(model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> Any:
-    """Load a diffusers pipeline from a hub id or a folder, and optimize it.
+def load(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    config_from: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Any:
+    """Load a diffusers pipeline from a hub id, a folder or a single file, and optimize it.
 
-    `device`, `dtype` and `memory` default to "auto".
+    `device`, `dtype` and `memory` default to "auto". `config_from` is a folder or hub id with what a single file lacks.
     """
     chosen = Options.from_keywords(options)
     _placement_for_loading(chosen, has_vae=True)  # a typo fails before the download
-    return load_checkpoint(open_checkpoint(model, revision), chosen)
+    return load_checkpoint(open_checkpoint(model, revision, config_from=config_from), chosen)
 
 
 def load_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture | None = None) -> Any:
@@ -101,6 +108,7 @@ def restore(model: Model) -> Model:
     for component in components.values():
         housing.move_in(component)
         uninstall(component)
+    lora_files.uninstall(model)
     return model
 
 
@@ -198,6 +206,7 @@ def _install(model: Any, options: Options, notes: Sequence[str], plan: Plan | No
                 setattr(model, name, component)
             else:
                 model = component
+    lora_files.install(model)
     return model
 
 

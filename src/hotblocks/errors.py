@@ -18,6 +18,10 @@ class CannotCompileError(Exception):
     """Why a region has to run eager. Users meet it as a warning, or as a HotblocksError under `strict`."""
 
 
+class NeedsFixedNumbersError(Exception):
+    """A block does not compile with the ints among its arguments left free, and may with them compiled in."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

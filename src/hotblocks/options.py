@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+SHAPES = ("auto", "dynamic", "static")
 BACKENDS = ("auto", "aoti", "inductor", "eager")
 
 
@@ -31,6 +32,9 @@ class Options:
         None, "The most that weights may take on the device: auto, 8GiB, 50%. The rest is streamed."
     )
     mode: str = _option("default", "As torch.compile's mode.", choices=MODES)
+    shapes: str = _option(
+        "auto", "One graph for all sizes, or one for each. Default: static for UNets alone.", choices=SHAPES
+    )
     cuda_graphs: bool | None = _option(None, "Replay blocks as CUDA graphs. Default: where they pay.", switch=True)
     backend: str = _option("auto", "What turns a traced block into code.", choices=BACKENDS)
     compile: bool = _option(True, "Compile the model's blocks.", switch=True)

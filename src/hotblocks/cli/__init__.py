@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from hotblocks.cli import cache, cache_dit_flags
-from hotblocks.cli.bench import bench
+from hotblocks.cli.bench import BenchCommand, bench
 from hotblocks.cli.generate import generate
 from hotblocks.errors import HotblocksError, is_out_of_memory
 
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(epilog=cache_dit_flags.HELP)(generate)
-app.command()(bench)
+app.command(cls=BenchCommand)(bench)
 app.add_typer(cache.app, name="cache")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import getitem
 from typing import Any
 
@@ -19,10 +19,11 @@ from hotblocks.compiler.watch import Watch
 class Block:
     """A snapshot of a module. Two blocks with the same `key` and `code` are the same function of their weights."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, substitutes: Mapping[str, nn.Module]) -> None:
+        """`substitutes` are traced in place of the layers at their paths, and must compute the same."""
+        self.module, self.substitutes = module, substitutes
         self._watch = Watch()
-        self._modules = list(module.named_modules(remove_duplicate=False))
+        self._modules = list(self._walk(module, ""))
         self._find_weights()
         weights = self.weights()
         self._layouts = _layouts(weights)
@@ -70,6 +71,13 @@ class Block:
                 if name in table:
                     table[name] = weight
         return copies[""]
+
+    def _walk(self, layer: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        yield path, layer
+        for name, child in _torch.child_table(layer).items():
+            if child is not None:
+                child_path = f"{path}.{name}".lstrip(".")
+                yield from self._walk(self.substitutes.get(child_path, child), child_path)
 
     def _find_weights(self) -> None:
         self._slots: list[tuple[str, str]] = []

@@ -17,11 +17,20 @@ from hotblocks.compiler.guards import collect_guards
 from hotblocks.compiler.request import Request
 from hotblocks.compiler.rewrites import rewrite
 from hotblocks.compiler.tracing import trace
-from hotblocks.errors import CannotCompileError, first_line, is_out_of_memory
+from hotblocks.errors import CannotCompileError, NeedsFixedNumbersError, first_line, is_out_of_memory
 
 
 def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
     """Write the graph's files into `folder`. Returns it loaded, with the facts to store beside it."""
+    try:
+        return _build(request, folder)
+    except CannotCompileError as error:
+        if request.call.free_numbers:
+            raise NeedsFixedNumbersError from error
+        raise
+
+
+def _build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
     backend, device = BACKENDS[request.backend], request.device
     # The compiler draws random numbers when it tunes kernels, which must not change the user's picture.
     own_randomness = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
@@ -41,7 +50,7 @@ def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
             }
             graph = Graph(backend.load(folder), facts, device)
     with _stage("its first compiled run"):
-        request.rehearsal.check_answer(graph)
+        request.rehearsal.check_answer(graph, request.call)
     return graph, facts
 
 

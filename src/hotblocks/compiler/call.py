@@ -13,15 +13,20 @@ from hotblocks.compiler.block import is_plain
 from hotblocks.compiler.values import SCALARS
 from hotblocks.errors import CannotCompileError
 
+# Sizes of 0 and 1 are compiled in anyway, and no model has more tokens.
+_FREE_NUMBERS = range(2, 2**24)
+
 
 class Call:
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, frees_numbers: bool = False) -> None:
+        """Some blocks are told sizes as ints. A free one crosses into the graph as the length of a tensor."""
         self.args, self.kwargs = args, kwargs
         self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.tensors: list[Tensor] = []
         # A tensor that is passed twice is one input, so that `a is b` means the same in the trace.
         positions: dict[int, int] = {}
         self._positions: list[int | None] = []
+        self.free_numbers: dict[int, int] = {}  # by the position of the tensor that carries each
         scalars = []
         for index, leaf in enumerate(self._leaves):
             if isinstance(leaf, Tensor) and is_plain(leaf):
@@ -29,6 +34,11 @@ class Call:
                     positions[id(leaf)] = len(self.tensors)
                     self.tensors.append(leaf)
                 self._positions.append(positions[id(leaf)])
+            elif frees_numbers and type(leaf) is int and leaf in _FREE_NUMBERS:
+                device = self.tensors[0].device if self.tensors else "cpu"
+                self.free_numbers[len(self.tensors)] = leaf
+                self._positions.append(len(self.tensors))
+                self.tensors.append(torch.empty(leaf, dtype=torch.uint8, device=device))
             elif isinstance(leaf, SCALARS):
                 self._positions.append(None)
                 scalars.append(repr(leaf))  # 1, 1.0 and True are equal, but trace differently
@@ -39,7 +49,7 @@ class Call:
                 )
         self.scalars = tuple(scalars)
         kinds = tuple((tensor.dtype, tensor.device, tensor.ndim) for tensor in self.tensors)
-        self.form = (self._structure, tuple(self._positions), kinds)
+        self.form = (self._structure, tuple(self._positions), kinds, tuple(self.free_numbers))
         self.shapes = tuple(tensor.shape for tensor in self.tensors)
 
     def inputs(self) -> list[Tensor]:
@@ -47,7 +57,8 @@ class Call:
         return [as_real(tensor.contiguous()) for tensor in self.tensors]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        leaves = [leaf if at is None else tensors[at] for leaf, at in zip(self._leaves, self._positions, strict=True)]
+        values = [tensor.shape[0] if at in self.free_numbers else tensor for at, tensor in enumerate(tensors)]
+        leaves = [leaf if at is None else values[at] for leaf, at in zip(self._leaves, self._positions, strict=True)]
         return pytree.tree_unflatten(leaves, self._structure)
 
     def was_rearranged(self) -> bool:

@@ -34,6 +34,6 @@ def failed_guard(guards: Sequence[str], call: Call) -> str | None:
         except ZeroDivisionError:
             pass
         names = call.tensor_names()
-        spelled = [f"{names[index]}.shape[{axis}]" for index, axis, _ in axes]
+        spelled = [names[index] + ("" if index in call.free_numbers else f".shape[{axis}]") for index, axis, _ in axes]
         return re.sub(r"L\['t(\d+)'\]", lambda match: spelled[int(match[1])], guard)  # noqa: B023
     return None

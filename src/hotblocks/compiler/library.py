@@ -148,13 +148,15 @@ class Library:
         if reason := request.why_not_now or BACKENDS[request.backend].why_unusable(request.device):
             raise CannotCompileError(reason)
         call = request.call
-        seen = self._scalar_variants[request.block.key, call.form].setdefault(call.shapes, set())
-        if call.scalars not in seen and len(seen) >= MOST_SCALAR_VARIANTS:
+        shapes = tuple(shape for at, shape in enumerate(call.shapes) if at not in call.free_numbers)
+        values = (*call.scalars, *map(str, call.free_numbers.values()))
+        seen = self._scalar_variants[request.block.key, call.form].setdefault(shapes, set())
+        if values not in seen and len(seen) >= MOST_SCALAR_VARIANTS:
             raise CannotCompileError(
                 f"a Python number or string among its arguments has had over {MOST_SCALAR_VARIANTS} values, "
                 "and each needs a graph of its own. Pass it as a tensor"
             )
-        seen.add(call.scalars)
+        seen.add(values)
 
     def _explain_miss(self, search: Search, request: Request) -> str:
         for fault in search.unsound.values():

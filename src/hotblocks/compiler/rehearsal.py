@@ -37,14 +37,14 @@ class Rehearsal:
         if self._call.was_rearranged():
             raise CannotCompileError("it writes into a list or dict that it was given, so it is no pure function")
         before = self._block
-        after = Block(before.module) if before.current_weights() is None else before
+        after = Block(before.module, before.substitutes) if before.current_weights() is None else before
         same_tensors = list(map(id, after.weights())) == list(map(id, self._weights))
         if (after.key, after.code.digest) != (before.key, before.code.digest) or not same_tensors:
             raise CannotCompileError("it changes its own attributes or a global, so it is no pure function")
 
-    def check_answer(self, graph: Graph) -> None:
+    def check_answer(self, graph: Graph, call: Call) -> None:
         weights = self._block.weights()
-        outputs = graph.run([*map(as_real, weights), *self._call.inputs()])
+        outputs = graph.run([*map(as_real, weights), *call.inputs()])
         expected = [leaf for leaf in pytree.tree_leaves(self.result) if isinstance(leaf, Tensor)]
         if [(got.shape, got.dtype) for got in outputs] != [(want.shape, want.dtype) for want in expected]:
             raise CannotCompileError("its graph returned other shapes or dtypes than the block itself")

@@ -22,8 +22,10 @@ import torch
 from hotblocks.compiler.watch import Watch
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum)
-# What hooks and the runner put on a module. They act round its call, not inside it.
-OUTSIDE = frozenset({"forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_hotblocks", "hf_device_map"})
+# What hooks, loaders and the runner put on a module. They act round its call, not inside it.
+OUTSIDE = frozenset(
+    {"forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_hotblocks", "hf_device_map", "_hf_peft_config_loaded"}
+)
 _MOST_NUMBERS_READ = 256
 _VERSIONED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "triton"}) - {"__main__"}
 

@@ -30,11 +30,13 @@ def place_runners(model: nn.Module, name: str, session: Session, *, cut: bool) -
     """`cut` is for a model that streams."""
     forwards.remove(model)
     session.is_cut, session.not_called = cut, {}
+    session.families.clear()
     if not session.options.compile:
         return
     regions = survey.streamed_regions(model) if cut else survey.find_regions(model)
     for region in regions:
-        runner = Runner(region.module, f"{name}.{region.path}".rstrip("."), region.symbolic, session)
+        symbolic = {"dynamic": True, "static": False}.get(session.options.shapes, region.symbolic)
+        runner = Runner(region.module, f"{name}.{region.path}".rstrip("."), symbolic, session)
         if not forwards.put_innermost(runner):
             reason = "its `forward` was replaced by other code. Override it in a subclass instead"
             del session.not_called[runner.name]

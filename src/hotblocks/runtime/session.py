@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hotblocks.adapters import Families
 from hotblocks.compiler.library import Library
 from hotblocks.errors import HotblocksError, HotblocksWarning
 from hotblocks.options import Options
@@ -25,6 +26,8 @@ _GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-c
 class Session:
     def __init__(self, options: Options) -> None:
         self.library = Library(self.notify)
+        self.families = Families()
+        self.fixed_numbers: set[str] = set()  # the keys of blocks whose int arguments have to be compiled in
         self.configure(options)
 
     def configure(self, options: Options) -> None:

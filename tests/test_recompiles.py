@@ -1,0 +1,88 @@
+"""What people change from picture to picture compiles nothing."""
+
+import pytest
+from tiny_pipelines import OTHER_SIZE, build, call_kwargs, input_image, pixels
+from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
+
+import hotblocks
+
+pytestmark = pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")
+
+
+def size(name, turned=False):
+    return dict(zip(("width", "height") if turned else ("height", "width"), OTHER_SIZE[name], strict=True))
+
+
+def graphs_after(pipe, eager, name, **overrides):
+    assert_matches(*(pixels(each(**call_kwargs(name, **overrides))) for each in (pipe, eager)))
+    return sum(counts(pipe))
+
+
+CHANGES = {
+    "flux": [{"max_sequence_length": 17, "guidance_scale": 1.5}, {"true_cfg_scale": 2.0, "negative_prompt": "dull"}],
+    "qwen_edit": [{"true_cfg_scale": 2.5, "image": [input_image(), input_image(1, 32, 96)]}],
+    "wan": [{"num_frames": 9, "max_sequence_length": 20}, {"num_frames": 1, "guidance_scale": 1.0}],
+}
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("flux", 2), ("qwen_edit", 1), ("wan", 1)])
+def test_a_transformer_has_one_graph_for_each_kind_of_block(name, kinds):
+    pipe, eager = hotblocks.optimize(build(name), backend="eager", strict=True), build(name)
+    usual = [{}, {"prompt": "a much longer prompt " * 3, "seed": 5, **size(name)}]
+    for change in (*usual, {"prompt": "x", "num_inference_steps": 3, **size(name, turned=True)}, *CHANGES[name]):
+        assert graphs_after(pipe, eager, name, **change) == kinds, change
+    for each in (pipe, eager):
+        each.transformer.load_state_dict({key: value * 0.9 for key, value in each.transformer.state_dict().items()})
+    assert graphs_after(pipe, eager, name) == kinds
+    batch = "num_videos_per_prompt" if name == "wan" else "num_images_per_prompt"
+    for count in (2, 3, 1):
+        assert graphs_after(pipe, eager, name, **{batch: count}) <= 2 * kinds
+
+
+@pytest.mark.parametrize(("name", "shapes", "graphs"), [("sd", "auto", 2), ("sd", "dynamic", 1), ("wan", "static", 2)])
+def test_shapes_overrides_the_default(name, shapes, graphs):
+    pipe, eager = hotblocks.optimize(build(name), backend="eager", shapes=shapes, strict=True), build(name)
+    assert graphs_after(pipe, eager, name, **size(name)) == 1
+    assert (
+        graphs_after(pipe, eager, name, **size(name, turned=True), **{"num_frames": 9} if name == "wan" else {})
+        == graphs
+    )
+
+
+class ToldItsGrid(Block):
+    def forward(self, x, height, width):
+        return super().forward(x.unflatten(1, (height, width)).flip(1).flatten(1, 2)) / width
+
+
+class WantsARealInt(Block):
+    def forward(self, x, count):
+        return super().forward(x) * (count if type(count) is int else 0)
+
+
+class LooksUp(Block):
+    def forward(self, x, index):
+        return super().forward(x) * [0.1 * step for step in range(20)][index]
+
+
+@pytest.mark.usefixtures("no_grad")
+class TestSizesAsInts:
+    @pytest.mark.parametrize("backend", ["eager", pytest.param("auto", marks=pytest.mark.codegen)])
+    def test_they_are_symbolic_too(self, backend):
+        model, twin = with_twin(Stack(ToldItsGrid), backend=backend, strict=True)
+        for height, width in ((4, 4), (3, 7), (9, 2)):
+            x = tokens(height * width)
+            assert_matches(model(x, height, width=width), twin(x, height, width=width))
+        assert sum(counts(model)) == 1
+
+    def test_a_block_that_needs_their_values_gets_a_graph_for_each(self):
+        model, twin = with_twin(Stack(WantsARealInt), strict=True)
+        for count in (2, 3, 2):
+            assert_matches(model(tokens(), count), twin(tokens(), count))
+        assert sum(counts(model)) == 2
+
+    def test_one_that_changes_at_each_call_stops_compiling(self):
+        model, twin = with_twin(Stack(LooksUp))
+        with pytest.warns(hotblocks.HotblocksWarning, match="has had over 4 values"):
+            for index in range(2, 12):
+                assert_matches(model(tokens(), index), twin(tokens(), index))
+        assert sum(counts(model)) == 4
