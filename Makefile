@@ -7,7 +7,7 @@ PYTHON := $(VENV)/bin/python
 SETUP := $(VENV)/installed
 endif
 
-.PHONY: demo test lint gpu-test gpu-bench
+.PHONY: demo test lint models gpu-test gpu-bench
 
 # The revision is pinned so that the pictures are always those in the README.
 demo: $(SETUP)
@@ -17,6 +17,10 @@ demo: $(SETUP)
 # The models are too small to use a second thread, so the cores go to processes.
 test: $(SETUP)
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "not gpu" -n logical --maxprocesses 4 --dist loadfile
+
+# Checks every model with real code generation, and rewrites the table in docs/models.md.
+models: $(SETUP)
+	PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m every_model --jobs 2
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -30,7 +34,7 @@ $(VENV)/installed: pyproject.toml
 
 # The GPU targets run in parts that are sized to take under 10 minutes each. PARTS picks some.
 
-gpu-test: PARTS ?= cuda_graphs pipelines streaming budgets
+gpu-test: PARTS ?= cuda_graphs pipelines streaming budgets adapters
 gpu-test: $(SETUP)
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no CUDA device.')"
 	status=0; for part in $(PARTS); do $(PYTHON) -m pytest -m gpu tests/test_$$part.py || status=1; done; exit $$status

@@ -1,5 +1,6 @@
 """Random sequences of all that people do to a pipeline, done to an optimised one and an eager one."""
 
+import itertools
 import random
 import warnings
 
@@ -163,6 +164,6 @@ def test_any_sequence_of_changes_takes_effect(name, streamed, seed):
                 assert_matches(user.draw(), pictures[-1])
             except AssertionError as error:
                 raise AssertionError(f"after {done}") from error
-    changed = [not np.allclose(a, b, atol=1e-4, rtol=0) for a, b in zip(pictures, pictures[1:], strict=False)]
+    changed = [not np.allclose(a, b, atol=1e-4, rtol=0) for a, b in itertools.pairwise(pictures)]
     assert sum(changed) >= 8, done
     assert budget is None or hotblocks.report(user.pipe).peak_weight_bytes <= budget

@@ -6,7 +6,6 @@ their recipes run in eager. `python -m every_model --backend eager` checks them 
 
 import functools
 import json
-import re
 
 import pytest
 from every_model import RECIPES, table
@@ -29,12 +28,6 @@ OTHERS = [
 # fmt: on
 CHECKED = NAMED + OTHERS
 
-# The only problem that each may have. A model that is mended must be taken off the list.
-KNOWN_FAILURES = {
-    # Its `forward` calls the first block's class embedding after the last block, which reads that table once more.
-    "dit": r"streamed: weights took \d+ bytes, over the budget of \d+",
-}
-
 
 @functools.cache
 def checked(name):
@@ -43,20 +36,16 @@ def checked(name):
 
 @pytest.mark.parametrize("name", CHECKED)
 def test_model_matches_eager_resident_and_streamed(name):
-    found = "\n".join(problems(checked(name)))
-    if name in KNOWN_FAILURES:
-        assert re.fullmatch(KNOWN_FAILURES[name], found)
-        pytest.xfail(found)
-    assert not found
+    assert problems(checked(name)) == []
 
 
 def test_thirty_classes_pass():
     assert len({RECIPES[name].class_name for name in CHECKED if not problems(checked(name))}) >= 30
 
 
-@pytest.mark.xfail(bool(KNOWN_FAILURES.keys() & NAMED), reason="see KNOWN_FAILURES", strict=True)
-def test_the_named_models_pass():
-    assert [name for name in NAMED if problems(checked(name))] == []
+@pytest.mark.parametrize("name", ["sana", "hunyuan_video", "sana_video"])
+def test_sizes_as_ints_and_convolutions_in_blocks_cost_no_graph(name):
+    assert checked(name)["resident"]["extra_graphs"] == []
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name not in CHECKED])

@@ -281,12 +281,23 @@ class ReachesIn(Stack):
         return self.blocks[0].linear(super().forward(x))
 
 
-def test_a_layer_that_is_called_from_outside_its_block_is_right_and_counted():
-    model, resident = streamed(model=ReachesIn(depth=DEPTH))
+class MixesBlocks(Stack):
+    def forward(self, x):
+        return super().forward(x) @ (self.blocks[0].linear.weight + self.blocks[1].linear.weight)
+
+
+def test_a_layer_that_is_called_from_outside_its_block_is_within_the_budget(device):
+    model, resident = streamed(device, blocks=1, model=ReachesIn(depth=DEPTH))
+    assert torch.equal(model(tokens().to(device)), resident(tokens().to(device)))
+    assert hotblocks.report(model).peak_weight_bytes == block_bytes(device)
+
+
+def test_computing_with_two_blocks_weights_at_once_is_right_and_counted():
+    model, resident = streamed(model=MixesBlocks(depth=DEPTH))
     assert torch.equal(model(tokens()), resident(tokens()))
     report = hotblocks.report(model)
     assert report.peak_weight_bytes > 4 * block_bytes("cpu")
-    assert any("outside their own layer's call" in note for note in report.notes)
+    assert any("outside the budget" in note for note in report.notes)
 
 
 def test_tied_weights_stay_tied():

@@ -130,6 +130,8 @@ def report(model: Any) -> Report:
     pagers, plan = _pagers(components), plan_of(model)
     notes = [note for source in (*sessions, *pagers) for note in list(source.notes)]  # type: ignore[attr-defined]
     held = held_bytes(components, weight.device)
+    if plan and plan.budget is not None and held > plan.budget:
+        notes.append("The weights have outgrown `memory` since it was set. Call optimize again to stream them.")
     return Report(
         device=str(weight.device),
         dtype=str(weight.dtype).removeprefix("torch."),

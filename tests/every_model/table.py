@@ -47,8 +47,8 @@ def _line(row):
     counts = [f"{result['graphs']} + {len(result['extra_graphs'])}" for result in results if "graphs" in result]
     identical = {True: "yes", False: "no", None: ""}[row.get("identical")]
     remarks = [recipe.remark, *problems(row)]
-    if any("read weights outside" in note for result in results for note in result.get("notes", ())):
-        remarks.append("It reads weights outside their own layer's call.")
+    if not results[0].get("whole"):
+        remarks += [f"The second shape: {why.partition(': ')[2]}" for why in results[0].get("extra_graphs", ())]
     if results[0].get("whole"):
         remarks.insert(0, "Compiled whole when resident.")
     sentences = (re.sub(r"\s+", " ", remark).replace("|", r"\|").rstrip(".") for remark in remarks if remark)

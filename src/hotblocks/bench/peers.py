@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 import hotblocks
+from hotblocks import survey
 from hotblocks.bench.case import Case
 from hotblocks.errors import HotblocksError
 
@@ -39,10 +41,7 @@ def _kind(device: str) -> str:
 
 def _best_layout(model: Any) -> Any:
     """Channels-last for a convolutional model, as diffusers' guide to torch.compile advises."""
-    parameters = list(model.parameters())
-    convolutional = sum(parameter.numel() for parameter in parameters if parameter.ndim == 4)
-    has_3d_convolutions = any(parameter.ndim == 5 for parameter in parameters)
-    if convolutional > 0.1 * sum(parameter.numel() for parameter in parameters) and not has_3d_convolutions:
+    if survey.is_convolutional(model) and not any(parameter.ndim == 5 for parameter in model.parameters()):
         model.to(memory_format=torch.channels_last)
     return model
 
@@ -60,9 +59,19 @@ def _declares_no_blocks(model: torch.nn.Module) -> str | None:
     return None if getattr(model, "_repeated_blocks", None) else f"{type(model).__name__} declares no repeated blocks"
 
 
-def _optimize(model: Any, case: Case) -> Callable[..., Any]:
+def _optimize(model: Any, case: Case, **options: Any) -> Callable[..., Any]:
     # Strict, so that this row can never be an eager run under another name.
-    return hotblocks.optimize(model, **{"strict": True, **case.options})
+    return hotblocks.optimize(model, **{"strict": True, **case.options, **options})
+
+
+def _optimize_with_lora(model: Any, case: Case) -> Callable[..., Any]:
+    """On every linear layer of every block. Its second factor is zero, so the output can be compared with eager's."""
+    import peft
+
+    inside = {layer for region in survey.find_regions(model) for layer in region.module.modules()}
+    paths = [path for path, layer in model.named_modules() if layer in inside and isinstance(layer, torch.nn.Linear)]
+    peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="|".join(map(re.escape, paths))), model)
+    return _optimize(model.eval(), case)
 
 
 def _graph_counts(model: torch.nn.Module) -> dict[str, int]:
@@ -79,6 +88,9 @@ PEERS = {
     "compile-max-autotune": Peer(partial(_compile, mode="max-autotune"), default_on=("gpu",), frozen_on=("cpu",)),
     "repeated-blocks": Peer(_compile_repeated_blocks, why_not=_declares_no_blocks),
     OURS: Peer(_optimize, counters=_graph_counts),
+    "hotblocks-static": Peer(partial(_optimize, shapes="static"), default_on=(), counters=_graph_counts),
+    "hotblocks-dynamic": Peer(partial(_optimize, shapes="dynamic"), default_on=(), counters=_graph_counts),
+    "hotblocks-lora": Peer(_optimize_with_lora, default_on=(), counters=_graph_counts),
 }
 
 

@@ -62,7 +62,7 @@ def _stage(name: str) -> Iterator[None]:
         if isinstance(error, CannotCompileError) or is_out_of_memory(error):
             raise
         cause = first_line(error)
-        if "data-dependent" in cause:
+        if "data-dependent" in cause or ".numpy() is not supported" in cause:
             cause = "a branch or a size depends on a tensor's values. Decide it outside the block, or use torch.where"
         raise CannotCompileError(f"{name} failed: {cause}") from error
 

@@ -170,6 +170,8 @@ class Library:
             return search.stale
         if len(set().union(*self._scalar_variants[request.block.key, request.call.form].values())) > 1:
             return "a Python number or string among its arguments has a new value"
+        if any(key == request.block.key and form != request.call.form for key, form in self._scalar_variants):
+            return "its arguments have another form than before, as when a mask is None in only some calls"
         return "not in the store yet"
 
     def _publish(self, draft: Path, facts: dict[str, Any]) -> Entry | None:

@@ -60,7 +60,7 @@ class Gate(StandIn):
                     "their memory has been reused. Leave `memory` out, or call .eval() and use torch.no_grad()."
                 )
             self.pager.notify(
-                self.name, f"{self.name} runs eager and without read-ahead while gradients are on. Use torch.no_grad()."
+                self.name, f"{self.name} runs eager, and slowly, while gradients are on. Use torch.no_grad()."
             )
             return self._uncompiled(args, kwargs)
         return self.pager.run(self.module, work)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -150,12 +150,23 @@ class Pager:
         return [self._arena.units[key] for key in self._keys.get(module, ())] if self._arena else []
 
     def run(self, module: nn.Module, work: Callable[[int], Any]) -> Any:
+        return self._run(self._keys[module], work)
+
+    def _lend(self, cells: Collection[streamed.Cell], operation: streamed.Operation) -> Any:
+        """For a model that uses a block's layer from outside the block, as DiT does."""
+        with self.lock:
+            arena = self._arena
+            if self.is_busy or arena is None or (key := arena.owner_of(cells)) is None:
+                return NotImplemented
+            return self._run([key], lambda offset: operation(arena.values_of(key, offset)))
+
+    def _run(self, keys: list[UnitKey], work: Callable[[int], Any]) -> Any:
         assert self._arena is not None
         caches_casts = torch.is_autocast_cache_enabled()
         try:
             self.is_busy = True
             torch.set_autocast_cache_enabled(False)  # or autocast would keep a copy of each weight that passes
-            result = self._arena.run(self._keys[module], work)
+            result = self._arena.run(keys, work)
             self.is_busy = False  # not under `finally`, where Ctrl-C could skip it
         except BaseException:
             self.is_busy = False
@@ -172,10 +183,14 @@ class Pager:
                 module.unmerge()
         arena = self._arena
         moved_before, streamed.READS.largest = arena.bytes_moved if arena else 0, 0
-        yield
+        outer_lender, streamed.READS.lender = streamed.READS.lender, self._lend
+        try:
+            yield
+        finally:
+            streamed.READS.lender = outer_lender
         self._moved_in_last_call[name] = arena.bytes_moved - moved_before if arena else 0
         if beside := streamed.READS.largest:
-            self.notes[f"{name} read weights outside their own layer's call, taking memory beside the plan's."] = None
+            self.notes[f"{name} computed with weights of several blocks at once, outside the budget."] = None
         self._note_peak(beside)
 
     def notify(self, name: str, message: str) -> None:

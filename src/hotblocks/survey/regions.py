@@ -11,6 +11,7 @@ from torch import nn
 
 # UNets hold 13% (SDXL) to 90% of their weights in sliding convolutions; transformers hold almost none.
 _CONVOLUTIONAL_SHARE = 0.05
+_REPEATED_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def find_regions(model: nn.Module) -> list[Region]:
         halves = [(name, half) for name, half in model.named_children() if name in ("encoder", "decoder")]
         if halves:
             return [Region(name, half, not is_convolutional(half)) for name, half in halves]
-    if is_convolutional(model):
+    if is_convolutional(model) and not _is_one_block_repeated(model):
         return [Region("", model, symbolic=False)]
     blocks = list(_declared_blocks(model, getattr(model, "_repeated_blocks", None) or ()))
     if not blocks:
@@ -59,6 +60,17 @@ def count_weights(modules: Iterable[nn.Module]) -> int:
 
 
 def is_convolutional(model: nn.Module) -> bool:
+    return _convolutional_share(model) > _CONVOLUTIONAL_SHARE
+
+
+def _is_one_block_repeated(model: nn.Module) -> bool:
+    """A transformer may have a convolution in each block. A UNet's blocks differ from level to level."""
+    kinds = Counter((type(block), count_weights([block])) for block in _stacked_blocks(model))
+    repeated = max((size * count for (_, size), count in kinds.items() if count > 1), default=0)
+    return repeated > _REPEATED_SHARE * count_weights([model]) and _convolutional_share(model) < 0.5
+
+
+def _convolutional_share(model: nn.Module) -> float:
     sliding = (
         module
         for module in model.modules()
@@ -66,7 +78,7 @@ def is_convolutional(model: nn.Module) -> bool:
         and module.groups == 1
         and math.prod(module.kernel_size) > math.prod(module.stride)  # which a patch embedding is not
     )
-    return count_weights(sliding) > _CONVOLUTIONAL_SHARE * count_weights([model])
+    return count_weights(sliding) / max(count_weights([model]), 1)
 
 
 def _declared_blocks(parent: nn.Module, class_names: Iterable[str]) -> Iterator[nn.Module]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from hotblocks.plan import Plan, UnitKey
 from hotblocks.plan.schedule import Schedule
 from hotblocks.weights.links import Link
 from hotblocks.weights.sources import Source
+from hotblocks.weights.streamed import Cell
 from hotblocks.weights.streams import Mark
 from hotblocks.weights.units import Unit
 
@@ -55,6 +56,15 @@ class Arena:
             self._drop_contents()
             raise
         return self._owned(result)
+
+    def owner_of(self, cells: Collection[Cell]) -> UnitKey | None:
+        for key, unit in self.units.items():
+            if {weight.cell for weight in unit.weights}.issuperset(cells) and unit.is_intact():
+                return key
+        return None
+
+    def values_of(self, key: UnitKey, offset: int) -> dict[Cell, Tensor]:
+        return self.units[key].values_in(self._part(offset, self.units[key]))
 
     def release(self) -> None:
         """Give the memory back. Running a unit takes it again."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,11 +25,17 @@ class Cell:
     source: Source
 
 
+Operation = Callable[[Mapping[Cell, Tensor]], Any]
+
+
 class _Reads(threading.local):
-    largest = 0
+    """How this thread's operations on streamed weights get their values."""
+
+    # During a model's call: runs an operation on copies in the arena, or returns NotImplemented.
+    lender: Callable[[Collection[Cell], Operation], Any] | None = None
+    largest = 0  # the most bytes that one has read into memory of its own, since someone reset this
 
 
-# The bytes of the largest weight that this thread's operations have read by themselves, since someone reset it.
 READS = _Reads()
 _SNAPSHOTS: weakref.WeakValueDictionary[Source, Tensor] = weakref.WeakValueDictionary()
 
@@ -64,7 +70,7 @@ class StreamedTensor(Tensor):
             tensor = tensor.read()
         layout = torch.empty_like(tensor, device="meta")
         dense = tensor.detach() if layout.stride() == tensor.stride() else tensor.detach().clone()
-        return cls(Cell(spill.keep(dense.as_strided((dense.numel(),), (1,)), device)), layout, device)
+        return cls(Cell(spill.keep(flat(dense), device)), layout, device)
 
     def read(self) -> Tensor:
         """A plain copy."""
@@ -143,28 +149,34 @@ class StreamedTensor(Tensor):
         source = self.cell.source
         return self._within(torch.empty(source.count, dtype=source.dtype, device="meta"))
 
-    def _within(self, flat: Tensor) -> Tensor:
-        return flat.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
+    def _within(self, values: Tensor) -> Tensor:
+        return values.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
 
 
 def _run_on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    flats: dict[Cell, Tensor] = {}
-    stand_ins: dict[int, StreamedTensor] = {}
+    streamed = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, StreamedTensor)]
+    written = [leaf for leaf in _torch.written_arguments(operator, args, kwargs) if isinstance(leaf, StreamedTensor)]
 
-    def values(tensor: StreamedTensor) -> Tensor:
-        if tensor.cell not in flats:
-            flats[tensor.cell] = sources.read(tensor.cell.source).to(tensor.device)
-        plain = tensor._within(flats[tensor.cell])
-        stand_ins[id(plain)] = tensor
-        return plain
+    def run(flats: Mapping[Cell, Tensor]) -> Any:
+        plain = {id(tensor): tensor._within(flats[tensor.cell]) for tensor in streamed}
+        originals = {id(plain[id(tensor)]): tensor for tensor in streamed}
+        given, named = pytree.tree_map_only(StreamedTensor, lambda tensor: plain[id(tensor)], (args, kwargs))
+        return pytree.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), operator(*given, **named))
 
-    plain_args, plain_kwargs = pytree.tree_map_only(StreamedTensor, values, (args, kwargs))
-    READS.largest = max(READS.largest, sum(flat.nbytes for flat in flats.values()))
-    result = operator(*plain_args, **plain_kwargs)
-    for tensor in _torch.written_arguments(operator, args, kwargs):
-        if isinstance(tensor, StreamedTensor):
-            tensor.cell.source = spill.keep(flats[tensor.cell], tensor.device)
-    return pytree.tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
+    devices = {tensor.cell: tensor.device for tensor in streamed}
+    if READS.lender and not written and (result := READS.lender(devices.keys(), run)) is not NotImplemented:
+        return result
+    flats = {cell: sources.read(cell.source).to(device) for cell, device in devices.items()}
+    READS.largest = max(READS.largest, sum(values.nbytes for values in flats.values()))
+    result = run(flats)
+    for tensor in written:
+        tensor.cell.source = spill.keep(flats[tensor.cell], tensor.device)
+    return result
+
+
+def flat(dense: Tensor) -> Tensor:
+    """Its elements in the order of memory."""
+    return dense.detach().as_strided((dense.numel(),), (1,))
 
 
 def like(old: Tensor, new: Tensor) -> Tensor:

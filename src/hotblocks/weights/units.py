@@ -16,7 +16,7 @@ from hotblocks import _torch, survey
 from hotblocks.plan import Sizes
 from hotblocks.weights import spill
 from hotblocks.weights.sources import Source
-from hotblocks.weights.streamed import StreamedTensor
+from hotblocks.weights.streamed import Cell, StreamedTensor, flat
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,10 @@ class Unit:
         if _torch.write_counts(views) != writes:
             self._keep_writes(views, writes)
 
+    def values_in(self, buffer: Tensor) -> dict[Cell, Tensor]:
+        views = zip(self.weights, self._views_of(buffer), strict=True)
+        return {weight.cell: flat(view) for weight, view in views}
+
     def put_back(self) -> None:
         """Let go of the arena. Even the end of `held_in` can be interrupted."""
         for views in self._views.values():
@@ -139,7 +143,7 @@ class Unit:
     def _keep_writes(self, views: Sequence[Tensor], writes: Sequence[int]) -> None:
         for weight, view, before, now in zip(self.weights, views, writes, _torch.write_counts(views), strict=True):
             if now != before:
-                weight.cell.source = spill.keep(view.detach().as_strided((view.numel(),), (1,)).clone(), view.device)
+                weight.cell.source = spill.keep(flat(view).clone(), view.device)
 
     def _current_layouts(self) -> list[tuple[Any, ...]]:
         return [(w.dtype, w.device, w.shape, w.stride(), w.requires_grad) for w in self.weights]
