@@ -106,6 +106,16 @@ def test_a_streamed_unet_with_adapters_on_its_convolutions():
     assert pair.draw(**scaled("sd", 0.3)) == 0
 
 
+@pytest.mark.parametrize("of_adapters_too", [True, False])
+def test_seamless_padding_reaches_an_adapters_convolution(of_adapters_too):
+    pair = Pair("sd")
+    pair.load("a", layers=r"resnets\.\d\.conv1$")
+    for path, layer in (*pair.pipe.unet.named_modules(), *pair.eager.unet.named_modules()):
+        if isinstance(layer, torch.nn.Conv2d) and (of_adapters_too or "lora_" not in path):
+            layer.padding_mode = "circular"
+    pair.draw()
+
+
 def add(models, name="default", seed=0, **config):
     for model in models:
         torch.manual_seed(seed)

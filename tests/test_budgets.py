@@ -1,9 +1,11 @@
 """Real pipelines within a memory budget."""
 
 import copy
+import gc
 import re
 import shutil
 import sys
+import weakref
 
 import diffusers
 import numpy as np
@@ -210,6 +212,32 @@ def test_from_pipe_and_a_deep_copy_stay_in_the_budget(saved):
         check_streamed(other, budget)
 
 
+def test_a_deep_copy_leaves_room_for_its_resident_components():
+    pipe = build("flux")
+    whole = sum(weight.nbytes for model in models(pipe).values() for weight in model.parameters())
+    hotblocks.optimize(pipe, memory=whole - 10_000, compile=False)
+    other = copy.deepcopy(pipe)
+    assert np.array_equal(draw(other, "flux"), draw(pipe, "flux"))
+    assert any(isinstance(weight, StreamedTensor) for model in models(other).values() for weight in model.parameters())
+
+
+def test_a_component_that_is_optimised_alone_stays_in_the_budget():
+    pipe = build("flux")
+    expected, budget = draw(pipe, "flux"), tight_budget(pipe)
+    hotblocks.optimize(pipe, memory=budget, compile=False)
+    hotblocks.optimize(pipe.transformer, backend="eager")
+    assert_matches(draw(pipe, "flux"), expected)
+    assert hotblocks.report(pipe).graphs
+    check_streamed(pipe, budget)
+
+
+def test_deleting_a_resident_text_encoder_frees_it(saved):
+    pipe = hotblocks.load(saved("flux"), compile=False)
+    encoder, pipe.text_encoder_2 = weakref.ref(pipe.text_encoder_2), None
+    gc.collect()
+    assert encoder() is None
+
+
 def test_one_component_can_be_restored_alone():
     pipe = build("flux")
     expected = draw(pipe, "flux")
@@ -252,6 +280,8 @@ def test_accelerates_hooks_are_taken_over(offload):
     # What those two methods do. They refuse to run on a machine with no GPU.
     for model in models(pipe).values():
         (cpu_offload if "sequential" in offload else cpu_offload_with_hook)(model, "cpu")
+    smallest_budget(pipe)
+    assert hasattr(pipe.transformer, "_hf_hook"), "a refused budget changes nothing"
     hotblocks.optimize(pipe, memory=budget, backend="eager", strict=True)
     assert not any(hasattr(layer, "_hf_hook") for model in models(pipe).values() for layer in model.modules())
     assert_matches(draw(pipe, "flux"), expected)
@@ -319,14 +349,27 @@ def test_a_container_limit_counts(tmp_path, monkeypatch):
 def test_the_vae_tiles_only_when_decoding_would_not_fit(saved, monkeypatch):
     pipe, eager = hotblocks.load(saved("sd"), device="cpu", dtype="fp32", compile=False), build("sd")
     size = {"height": 64, "width": 64}
+    pipe.vae.tile_sample_min_size, pipe.vae.tile_latent_min_size = 64, 32  # As in real VAEs, one tile is the picture.
     whole = draw(eager, "sd", **size)
     eager.vae.enable_tiling()
     assert not np.array_equal(tiled := draw(eager, "sd", **size), whole)
     with monkeypatch.context() as patch, pytest.warns(HotblocksWarning, match="Decoding in tiles"):
-        have_free(patch, 10_000)
+        have_free(patch, activations.decoding_bytes(pipe.vae, 40 * 40, torch.float32, is_video=False))
         assert np.array_equal(draw(pipe, "sd", **size), tiled)
     assert np.array_equal(draw(pipe, "sd", **size), whole)
     assert "decode" not in vars(hotblocks.restore(pipe).vae)
+
+
+@pytest.mark.parametrize(("name", "side"), [("wan", 384), ("sd", 64)])
+def test_the_smallest_tiles_still_make_a_whole_picture(name, side, monkeypatch):
+    pipe = hotblocks.optimize(build(name), memory="1GiB", compile=False)
+    latents = torch.randn(1, 16, 1, side // 8, side // 8) if name == "wan" else torch.randn(1, 4, side // 2, side // 2)
+    seen = []
+    pipe.vae.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[-1]))
+    have_free(monkeypatch, 0)
+    with torch.no_grad(), pytest.warns(HotblocksWarning, match="Decoding in tiles"):
+        assert pipe.vae.decode(latents).sample.shape[-2:] == (side, side)
+    assert max(seen) < latents.shape[-1] // 2
 
 
 def test_the_vae_tiles_after_running_out_of_memory(saved):

@@ -1,6 +1,7 @@
 """The README's command, on the trained DDPM model, with real code generation."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -19,7 +20,8 @@ def test_the_trained_model_gives_eagers_pictures_cold_and_warm(store, tmp_path):
             f"--revision {DDPM_REVISION} --scheduler ddim --steps 25 --batch 2 --seed 0 --device cpu --strict --json"
         )
         command = [sys.executable, "-m", "hotblocks", "generate", DDPM, *flags.split(), "--output", output]
-        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        environment = {**os.environ, "OMP_NUM_THREADS": "2"}  # Threaded kernels are other code.
+        run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr
         outcome = json.loads(run.stdout)
         return np.stack([Image.open(tmp_path / file) for file in outcome["files"]]), outcome["report"]

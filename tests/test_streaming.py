@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import linecache
+import multiprocessing
 import os
 import sys
 import threading
@@ -26,7 +27,7 @@ import hotblocks
 from hotblocks import HotblocksError, HotblocksWarning
 from hotblocks.plan import Manual
 from hotblocks.runtime.accelerator import GRAPH_POOLS
-from hotblocks.weights import links
+from hotblocks.weights import links, sources
 from hotblocks.weights.sources import OpenFile
 from hotblocks.weights.streamed import StreamedTensor
 from hotblocks.weights.streams import STREAMS
@@ -407,21 +408,18 @@ def open_files(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_spill_file_has_no_name_and_goes_with_the_model_as_does_the_thread(store):
+def test_the_spill_file_has_no_name_and_goes_with_the_model_and_no_thread_stays(store):
     gc.collect()
     threads = set(threading.enumerate())
     model = hotblocks.optimize(Stack(depth=DEPTH), memory="1KiB", compile=False)
     model(tokens())
     assert len(open_files(store.parent)) == 1
     assert not list(store.parent.iterdir())
-    (worker,) = set(threading.enumerate()) - threads
+    for reading_ahead in set(threading.enumerate()) - threads:
+        reading_ahead.join(10)
+    assert set(threading.enumerate()) <= threads
     del model
-    for _ in range(100):  # its last read ahead may still be going
-        gc.collect()
-        worker.join(0.05)
-        if not worker.is_alive():
-            break
-    assert not worker.is_alive()
+    gc.collect()
     assert not open_files(store.parent)
 
 
@@ -447,3 +445,34 @@ def test_rewriting_weights_does_not_grow_the_spill_file(store):
         model.blocks[0].linear.weight.add_(1)
     sources = [weight.cell.source for weight in model.parameters()]
     assert max(source.offset for source in sources) <= sum(weight.nbytes for weight in model.parameters()) + 256
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_processes_and_their_parent_each_keep_their_own_weights():
+    model, twin = with_twin(Stack(depth=DEPTH), memory="1KiB", compile=False)
+    model(tokens())
+
+    def change_and_check(factor):
+        for _ in range(20):
+            for each in (model, twin):
+                each.blocks[1].linear.weight.mul_(factor)
+            assert torch.equal(model(tokens()), twin(tokens()))
+
+    children = [multiprocessing.get_context("fork").Process(target=change_and_check, args=(f,)) for f in (0.9, 1.1)]
+    for child in children:
+        child.start()
+    change_and_check(-1)
+    for child in children:
+        child.join(60)
+        child.kill()
+    assert [child.exitcode for child in children] == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_block_is_read_in_pieces_by_several_threads(monkeypatch, dtype):
+    monkeypatch.setattr(links, "_BYTES_A_READ", 24)
+    monkeypatch.setattr(sources, "_CHUNK", 5)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    model, twin = with_twin(Stack(depth=DEPTH), memory="1KiB", compile=False)
+    assert torch.equal(model.to(dtype)(tokens().to(dtype)), twin.to(dtype)(tokens().to(dtype)))

@@ -82,6 +82,11 @@ def global_hook_tables() -> tuple[dict[int, Any], ...]:
     return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
+def convolve_with(layer: nn.Conv2d, image: Tensor, weight: Tensor) -> Tensor:
+    """The layer's strides and padding, with another weight and no bias."""
+    return layer._conv_forward(image, weight, None)
+
+
 def shallow_copy(module: nn.Module) -> nn.Module:
     """A module whose attributes, tensors and children can be replaced without touching the original."""
     copy = object.__new__(type(module))

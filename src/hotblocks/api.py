@@ -38,7 +38,9 @@ def optimize(model: Model, **options: Any) -> Model:
     """
     chosen = Options.from_keywords(options)
     components = _components(model)
-    if chosen.memory is None and any(map(housing.has_streamed_weights, components.values())):
+    pager = next(iter(_pagers(components)), None)
+    name_in_pipeline = pager.name_among_others(model) if pager and chosen.memory is None else None
+    if chosen.memory is None and not name_in_pipeline and any(map(housing.has_streamed_weights, components.values())):
         chosen = replace(chosen, memory="auto")  # Reading it all in might take more memory than there is.
     hooked_device = None
     if chosen.memory is not None:
@@ -51,7 +53,10 @@ def optimize(model: Model, **options: Any) -> Model:
     if hooked_device is not None:
         note = "Removed accelerate's offloading hooks, since `memory` takes their place."
         placement = replace(placement, notes=(*placement.notes, note))
-    return _apply(model, chosen, placement, Picture(), take_over_hooks=hooked_device is not None)
+    model = _apply(model, chosen, placement, Picture(), take_over_hooks=hooked_device is not None)
+    if pager and name_in_pipeline:
+        pager.rejoin(name_in_pipeline, model)  # type: ignore[arg-type]
+    return model
 
 
 def load(
@@ -165,12 +170,12 @@ def _apply(model: Any, options: Options, placement: Placement, picture: Picture,
     for pager in _pagers(components):
         pager.release()
     device = placement.device or survey.main_weight(components).device
+    budget = Budget(options.memory, picture.or_defaults(type(model)))
+    planned = components if placement.device else survey.on_device(components, device)
+    plan = budget.plan(planned, device, placement.dtype)
     if take_over_hooks:
         offload_hooks.take_over(model, components.values())
-    budget = Budget(options.memory, picture.or_defaults(type(model)))
-    plan = budget.plan(
-        components if placement.device else survey.on_device(components, device), device, placement.dtype
-    )
+        plan = budget.plan(planned, device, placement.dtype)  # The weights that come back may be tied otherwise.
     for name, component in components.items():
         if plan.phase_of(name):
             housing.move_out(component, device)

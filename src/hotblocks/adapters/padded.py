@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hotblocks import _torch
+
 
 class Padded(nn.Module):
     """All of a layer's adapters side by side, and zeros up to the rank. Each has its scale in its part of `scale`."""
@@ -36,7 +38,7 @@ class Padded(nn.Module):
             low = functional.linear(x.to(self.down.dtype), self.down)
             change = functional.linear((low * self.scale).to(low.dtype), self.up)
         else:
-            low = functional.conv2d(x.to(self.down.dtype), self.down, None, base.stride, base.padding)
+            low = _torch.convolve_with(base, x.to(self.down.dtype), self.down)
             change = functional.conv2d((low * self.scale[:, None, None]).to(low.dtype), self.up)
         return (result + change).to(result.dtype)
 

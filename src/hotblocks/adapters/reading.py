@@ -44,7 +44,8 @@ class Reading:
                 self.layers[prefix + name] = child
             elif _is_lora_wrapper(child):
                 self._read_wrapper(prefix + name, child)
-            elif child is not None:
+            elif child is not None and not hasattr(type(child), "load_lora_adapter"):
+                # A whole model inside the block sets its layers' scales as it runs, so it needs peft's own.
                 self._read(child, f"{prefix}{name}.")
 
     def _read_wrapper(self, path: str, wrapper: Any) -> None:
@@ -55,6 +56,7 @@ class Reading:
             for hooks in _torch.hook_tables(layer):
                 self.state.add_members(hooks.keys())
         self.state.add_members(wrapper.merged_adapters)
+        self.state.add_measure(_geometry, wrapper.base_layer)
         self.state.add_reading(lambda: wrapper.active_adapters)
         names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
         if wrapper.merged or wrapper.disable_adapters:
@@ -78,6 +80,10 @@ def _form(layer: Any) -> tuple[Any, ...]:
     return weight.shape, weight.dtype, weight.device
 
 
+def _geometry(layer: Any) -> tuple[Any, ...]:
+    return tuple(vars(layer).get(name) for name in ("kernel_size", "stride", "padding", "dilation", "padding_mode"))
+
+
 def _is_adaptable(layer: Any) -> bool:
     return isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
 
@@ -91,7 +97,8 @@ def _is_plain(wrapper: Any, name: str) -> bool:
     down, up, dropout = wrapper.lora_A[name], wrapper.lora_B[name], wrapper.lora_dropout[name]
     drops_nothing = isinstance(dropout, nn.Identity) or not dropout.training
     has_no_extras = name not in wrapper.lora_variant and down.bias is None and up.bias is None
-    return drops_nothing and has_no_extras and {type(down), type(up)} <= {nn.Linear, nn.Conv2d}
+    is_alike = _geometry(down) == _geometry(wrapper.base_layer)
+    return drops_nothing and has_no_extras and is_alike and {type(down), type(up)} <= {nn.Linear, nn.Conv2d}
 
 
 def _is_hooked(layer: nn.Module) -> bool:

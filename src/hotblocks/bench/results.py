@@ -82,8 +82,9 @@ def summarise(samples: dict[str, Samples]) -> list[Row]:
     if BASELINE in timed:
         for row in timed.values():
             row.speedup_over_eager = _speedup(row, timed[BASELINE])
-    if (ours := timed.pop(OURS, None)) and timed:
-        fastest = min(timed.values(), key=lambda row: median(row.round_seconds))
+    peers = [row for name, row in timed.items() if not name.startswith(OURS)]
+    if (ours := timed.get(OURS)) and peers:
+        fastest = min(peers, key=lambda row: median(row.round_seconds))
         ours.fastest_peer, ours.speedup_over_fastest_peer = fastest.peer, _speedup(ours, fastest)
     return rows
 

@@ -19,8 +19,9 @@ A_PEER_FAILED = 1
 _MODEL_HELP = "A hub id, a pipeline's folder, or a workload with random weights: sd_unet, flux, qwen_image, wan."
 _PEERS_HELP = (
     "A comma list of compile, compile-frozen, compile-reduce-overhead, compile-max-autotune, repeated-blocks and "
-    "hotblocks. Eager always runs. Default: those that suit the device. With --memory: resident, streamed, diffusers, "
-    "accelerate and cache-dit, the last three also with -compiled. Default: all."
+    "hotblocks, the last also with -static, -dynamic or -lora. Eager always runs. Default: those that suit the device. "
+    "With --memory: resident, streamed, diffusers, accelerate and cache-dit, the last three also with -compiled. "
+    "Default: all."
 )
 _ROUNDS_HELP = "How many times each peer's step is timed. Default: 10, or 3 with --memory."
 MEMORY_EXAMPLE = "hotblocks bench qwen_image --layers 12 --dtype bf16 --memory 2GiB"

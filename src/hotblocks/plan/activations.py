@@ -51,14 +51,19 @@ def denoising_bytes(denoisers: Iterable[nn.Module], picture: Picture, dtype: tor
     return _TENSORS_IN_A_BLOCK * tokens * width * dtype.itemsize + _OVERHEAD.get(device.type, _GPU_OVERHEAD)
 
 
-def decoding_bytes(vae: Any, latents: torch.Tensor) -> int:
-    """For decoding these latents in one piece."""
-    convolutions = [layer for layer in vae.decoder.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
-    channels = convolutions[-1].in_channels if convolutions else 0
+def decoding_picture_bytes(vae: Any, picture: Picture, dtype: torch.dtype) -> int:
+    pixels = (picture.height or _SIDE) * (picture.width or _SIDE) * (picture.batch or 1)
+    return decoding_bytes(vae, pixels, dtype, is_video=(picture.frames or 1) > 1) + _GPU_OVERHEAD
+
+
+def decoding_bytes(vae: Any, pixels: int, dtype: torch.dtype, *, is_video: bool) -> int:
+    """For decoding so many pixels of a picture, or of each frame, in one piece."""
+    layers = getattr(vae, "decoder", vae).modules()
+    channels = [layer.in_channels for layer in layers if isinstance(layer, nn.Conv2d | nn.Conv3d)] or [0]
+    return _TENSORS_IN_A_DECODER * pixels * (_FRAMES_A_TOKEN if is_video else 1) * channels[-1] * dtype.itemsize
+
+
+def pixels_a_latent(vae: Any) -> int:
+    """Along one side."""
     stages = len(getattr(vae.config, "block_out_channels", None) or range(4))
-    scale = getattr(vae, "spatial_compression_ratio", None) or 2 ** (stages - 1)
-    pixels = (
-        latents.shape[-2] * latents.shape[-1] * scale**2 * (1 if getattr(vae, "use_slicing", False) else len(latents))
-    )
-    frames = _FRAMES_A_TOKEN if latents.ndim == 5 and latents.shape[2] > 1 else 1
-    return _TENSORS_IN_A_DECODER * pixels * frames * channels * latents.element_size()
+    return getattr(vae, "spatial_compression_ratio", None) or 2 ** (stages - 1)

@@ -18,16 +18,19 @@ from hotblocks.weights.streamed import StreamedTensor
 from hotblocks.weights.streams import can_stream
 from hotblocks.weights.units import measure
 
+_MOST_FOR_DECODING = 0.35
+
 
 @dataclass(frozen=True)
 class Budget:
     memory: str | int | Callable[[str, nn.Module], Manual]
     picture: Picture
+    set_aside: int = 0  # for weights that are not among the components
 
     def plan(self, components: Mapping[str, nn.Module], device: torch.device, dtype: torch.dtype | None = None) -> Plan:
         """For the components as they will be on `device`, cast to `dtype`. It changes nothing, and reads no weight."""
         denoisers = survey.denoisers(components)
-        sizes = []
+        sizes = [Sizes("others", False, self.set_aside, self.set_aside, (), ())] if self.set_aside else []
         for name, component in components.items():
             dtypes = {id(weight): dtype for weight in weights_to_cast(component, dtype) if dtype}
             sizes.append(measure(name, component, device, dtypes, every_step=name in denoisers))
@@ -38,7 +41,15 @@ class Budget:
         elif can_stream(device):
             dtype = dtype or survey.main_weight(components).dtype
             reserve = activations.denoising_bytes(denoisers.values(), self.picture, dtype, device)
-            plan = make_plan(sizes, _automatic(sizes, _room_for_weights(components, device), reserve), str(device))
+            room = _room_for_weights(components, device) + self.set_aside
+            if sum(component.total for component in sizes) > room - reserve:
+                # It streams either way, and a few blocks fewer are a small price for not decoding in tiles.
+                decoders = filter(survey.is_autoencoder, components.values())
+                decoding = max(
+                    (activations.decoding_picture_bytes(vae, self.picture, dtype) for vae in decoders), default=0
+                )
+                reserve = max(reserve, min(decoding, int(room * _MOST_FOR_DECODING)))
+            plan = make_plan(sizes, _automatic(sizes, room, reserve), str(device))
         else:
             plan = Plan(str(device), None, tuple(sizes))
         if plan.streams and not can_stream(device):

@@ -6,14 +6,16 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from hotblocks import survey
 from hotblocks.plan import Plan, UnitKey
-from hotblocks.runtime import forwards, offload_hooks
+from hotblocks.runtime import forwards, offload_hooks, tiling
 from hotblocks.runtime.budget import Budget
 from hotblocks.runtime.gate import Gate
 from hotblocks.runtime.install import place_runners, session_of
@@ -32,7 +34,8 @@ class Pager:
         self.plan: Plan | None = None
         self.peak_bytes = 0
         self.notes: dict[str, None] = {}
-        self._components: dict[str, nn.Module] = {}
+        # Weakly, since people delete a text encoder to get its memory back.
+        self._components: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
         self._departed: set[int] = set()
         self._states: dict[str, list[Any]] = {}
         self._keys: dict[nn.Module, list[UnitKey]] = {}
@@ -43,19 +46,34 @@ class Pager:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts empty, so that copying one component does not copy them all. Each joins it when it is called.
-        return Pager, (self.budget,)
+        # Resident ones have no gate to do so by, so their share is set aside.
+        plan = self.plan
+        resident = sum(sizes.total for sizes in plan.components if not plan.phase_of(sizes.name)) if plan else 0
+        return Pager, (replace(self.budget, set_aside=resident),)
 
     # Planning
 
     def start(self, components: dict[str, nn.Module], plan: Plan) -> None:
         """The components have their sessions, and those in the plan are on its device."""
-        self._components = dict(components)
+        self._components.update(components)
         self._arrange(plan)
+
+    def name_among_others(self, model: nn.Module) -> str | None:
+        names = [name for name, other in self._components.items() if other is model]
+        return names[0] if names and len(self._components) > 1 else None
+
+    def rejoin(self, name: str, model: nn.Module) -> None:
+        """It has been given other options, and stays in the pipeline's budget."""
+        with self.lock:
+            self._departed.discard(id(model))
+            self._components[name] = model
+            tiling.install(model, vars(model)["_hotblocks"])
+            self._replan()
 
     def leave(self, model: nn.Module) -> None:
         with self.lock:
             self.release()
-            self._components = {name: other for name, other in self._components.items() if other is not model}
+            self._components = WeakValueDictionary({n: m for n, m in self._components.items() if m is not model})
             self._departed.add(id(model))
             for module in model.modules():
                 self._keys.pop(module, None)
@@ -72,19 +90,24 @@ class Pager:
         if id(gate.model) in self._departed:  # Someone kept the old `forward`.
             return False
         self._components.setdefault(gate.name, gate.model)
-        unchanged = bool(self._states) and all(unit.is_intact() for unit in self.units_of(gate.module))
-        if unchanged and (gate.is_entrance or gate.name not in self._states):
+        unchanged = len(self._states) == len(self._components) and all(
+            unit.is_intact() for unit in self.units_of(gate.module)
+        )
+        if unchanged and gate.is_entrance:
             # A text encoder or VAE runs once an image, which is often enough to look at the resident components.
             names = [gate.name] if gate.name in self._denoisers() else self._components
             unchanged = all(self._states.get(name) == _state(self._components[name]) for name in names)
-        if unchanged:
-            return False
+        if not unchanged:
+            self._replan()
+        return not unchanged
+
+    def _replan(self) -> None:
         self._states = {}  # Should this fail or be interrupted, the next call tries again.
         self.release()
-        offload_hooks.refuse(self._components, accelerate_too=True)
-        device = survey.main_weight(self._components).device
-        self._arrange(self.budget.plan(survey.on_device(self._components, device), device))
-        return True
+        components = dict(self._components)
+        offload_hooks.refuse(components, accelerate_too=True)
+        device = survey.main_weight(components).device
+        self._arrange(self.budget.plan(survey.on_device(components, device), device))
 
     def _arrange(self, plan: Plan) -> None:
         device = torch.device(plan.device)
@@ -112,6 +135,8 @@ class Pager:
             if self._link is None or self._link.device != device:
                 self._link = open_link(device, self.notes.setdefault)
             self._arena = Arena(plan, units, self._link)
+            for unit in units.values():
+                unit.weights[0].on_move = self.release  # `.to("cpu")` is how people get a GPU's memory back.
         self.plan = plan
         self._note_peak()
         self._states = {name: _state(model) for name, model in self._components.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from hotblocks.byte_sizes import format_size
 from hotblocks.errors import is_out_of_memory
 from hotblocks.plan import activations, capacity
 from hotblocks.runtime.session import Session
+
+_TILE_SIZE = re.compile("tile_(sample|latent)_(min|stride)_(size|height|width)")
+_SMALLEST_TILE = 8  # in latents
 
 
 class _Decode:
@@ -29,26 +33,45 @@ class _Decode:
         latents: Any = next(iter((*args, *kwargs.values())), None)
         if torch.compiler.is_compiling() or vae.use_tiling or getattr(latents, "ndim", 0) < 4:
             return decode(vae, *args, **kwargs)
-        needed = activations.decoding_bytes(vae, latents)
-        if needed <= capacity.free_and_total(latents.device)[0]:
+        scale, is_video = activations.pixels_a_latent(vae), latents.ndim == 5 and latents.shape[2] > 1
+        a_pixel = activations.decoding_bytes(vae, 1, latents.dtype, is_video=is_video)
+        pixels = latents.shape[-2] * latents.shape[-1] * scale**2
+        needed = a_pixel * pixels * (1 if getattr(vae, "use_slicing", False) else len(latents))
+        if needed <= (free := capacity.free_and_total(latents.device)[0]):
             try:
                 return decode(vae, *args, **kwargs)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-            reason = "ran out of memory"
+            reason, free = "ran out of memory", needed // 2
         else:
             reason = f"needs about {format_size(needed)}, which is more than is free"
-        self._session.notify(
-            f"Decoding in tiles, which changes the picture slightly, since decoding it whole {reason}. "
-            "To avoid that, lower `memory`."
-        )
-        before = {name: getattr(vae, name) for name in ("use_tiling", "use_slicing") if hasattr(vae, name)}
+        settings: dict[str, Any] = {"use_slicing": True} if hasattr(vae, "use_slicing") else {}
+        if settings and len(latents) > 1 and a_pixel * pixels <= free:
+            self._session.note(f"Decoding one picture at a time, since decoding the batch {reason}.")
+        else:
+            settings |= {"use_tiling": True, **_tile_sizes(vae, free // max(a_pixel, 1), scale)}
+            self._session.notify(
+                f"Decoding in tiles, which changes the picture slightly, since decoding it whole {reason}. "
+                "To avoid that, lower `memory`."
+            )
+        before = {name: getattr(vae, name) for name in settings}
         try:
-            vars(vae).update(dict.fromkeys(before, True))
+            vars(vae).update(settings)
             return decode(vae, *args, **kwargs)
         finally:
             vars(vae).update(before)
+
+
+def _tile_sizes(vae: Any, most_pixels: int, scale: int) -> dict[str, int]:
+    """Its own, halved until one fits. By default a tile can be as large as the model's usual picture."""
+    sizes = {name: size for name, size in vars(vae).items() if _TILE_SIZE.fullmatch(name) and type(size) is int}
+    while sizes and max(sizes.values()) ** 2 > most_pixels:
+        in_latents = [size if "latent" in name else size / scale for name, size in sizes.items()]
+        if any(size % 2 or size < 2 * _SMALLEST_TILE for size in in_latents):
+            break
+        sizes = {name: size // 2 for name, size in sizes.items()}
+    return sizes
 
 
 def install(model: nn.Module, session: Session) -> None:

@@ -46,6 +46,7 @@ class Arena:
     def run(self, keys: Sequence[UnitKey], work: Callable[[int], Any]) -> Any:
         """Call `work`, with the weights' offset, while their modules hold them. Several units must all be kept ones."""
         try:
+            self._link.begin()
             with ExitStack() as held:
                 for key in keys:
                     offset, unit = self._fetch(key), self.units[key]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from hotblocks.errors import HotblocksError
 from hotblocks.weights.streamed import StreamedTensor, replace
 from hotblocks.weights.units import find_groups
 
@@ -14,6 +15,10 @@ def move_out(model: nn.Module, device: torch.device) -> None:
     moving = _moving(model)
 
     def streamed(weight: Tensor) -> Tensor | None:
+        if id(weight) in moving and weight.is_meta:
+            raise HotblocksError(
+                f"{type(model).__name__} has weights on the meta device, with no values. Load them first."
+            )
         is_due = id(weight) in moving and not (isinstance(weight, StreamedTensor) and weight.is_whole())
         return StreamedTensor.holding(weight, device) if is_due else None
 

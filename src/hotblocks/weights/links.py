@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import mmap
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,17 +18,21 @@ from torch import Tensor
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError
 from hotblocks.plan.capacity import host_can_spare
+from hotblocks.weights.background import Line, share_out
 from hotblocks.weights.sources import MemorySource, Source
 from hotblocks.weights.streams import STREAMS, Mark, has_own_memory
 from hotblocks.weights.units import Unit
 
+_BYTES_A_READ = 2**24
+_MOST_READERS = 4
+
 
 class Link:
-    """For a CPU: a thread reads from the files straight into the arena."""
+    """For a CPU: threads read from the files straight into the arena."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="hotblocks-weights")
+        self._worker = Line()
         self._waited = 0.0
 
     def serve(self, units: Collection[Unit]) -> None:
@@ -33,14 +40,22 @@ class Link:
 
     def finish(self) -> None:
         """Return once no transfer holds on to its target."""
-        self._worker.submit(int).result()
+        self._worker.finish()
 
     def allocate(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.uint8, device=self.device)
+        if not hasattr(mmap, "MADV_HUGEPAGE"):
+            return torch.empty(count, dtype=torch.uint8, device=self.device)
+        pages = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without them
+            pages.madvise(mmap.MADV_HUGEPAGE)  # Both the reading and the multiplying then miss the TLB less.
+        return torch.frombuffer(pages, dtype=torch.uint8)
+
+    def begin(self) -> None:
+        """A unit is about to run."""
 
     def start(self, unit: Unit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
         """The caller has run, or queued, all the work that reads what `target` holds now."""
-        return self._worker.submit(_read, unit, sources, target)
+        return self._worker.submit(partial(_read, unit, sources, target))
 
     def wait(self, transfer: Future[Mark]) -> None:
         """Work that the caller does from now on sees the transfer's result."""
@@ -65,7 +80,7 @@ class DeviceLink(Link):
     def __init__(self, device: torch.device, note: Callable[[str], None]) -> None:
         super().__init__(device)
         self._streams, self._note = STREAMS[device.type](device), note
-        self._largest_unit = 0
+        self._largest_unit, self._cannot_pin = 0, False
         self._pinned: dict[Unit, _Pinned] = {}
         self._stages: list[_Pinned] = []
         self._turns = itertools.count()
@@ -78,8 +93,11 @@ class DeviceLink(Link):
     def allocate(self, count: int) -> Tensor:
         return self._streams.allocate(count)
 
+    def begin(self) -> None:
+        self._streams.mark_compute()  # which puts this caller's stream after the last one's
+
     def start(self, unit: Unit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
-        return self._worker.submit(self._transfer, unit, sources, target, self._streams.mark_compute())
+        return self._worker.submit(partial(self._transfer, unit, sources, target, self._streams.mark_compute()))
 
     def wait(self, transfer: Future[Mark]) -> None:
         before = self._streams.mark_compute()
@@ -104,6 +122,8 @@ class DeviceLink(Link):
     def _pin(self, unit: Unit, sources: Sequence[Source]) -> _Pinned | None:
         # Never into its old buffer: a copy of the model may share the sources that live there.
         self._pinned.pop(unit, None)
+        if self._cannot_pin:
+            return None
         in_memory = all(isinstance(source, MemorySource) for source in sources)
         if not host_can_spare(0 if in_memory else unit.size):
             self._note("Host memory is short, so some weights stream from their files at each call.")
@@ -111,6 +131,7 @@ class DeviceLink(Link):
         try:
             pinned = _Pinned(self._streams.pin(unit.size), sources)
         except (MemoryError, OSError) as error:
+            self._cannot_pin = True
             self._note(f"Some weights could not be pinned, so they take an extra copy at each call ({error}).")
             return None
         _read(unit, sources, pinned.buffer)
@@ -139,5 +160,11 @@ def open_link(device: torch.device, note: Callable[[str], None]) -> Link:
 
 
 def _read(unit: Unit, sources: Sequence[Source], buffer: Tensor) -> None:
-    for source, part in unit.parts(buffer, sources):
-        source.read_into(part)
+    """One reader would hold up one of the computing threads, and the others would all wait for that one."""
+    reads = [
+        partial(source.read_into, part[start : start + length], start)
+        for source, part in unit.parts(buffer, sources)
+        for length in [_BYTES_A_READ // part.itemsize]
+        for start in range(0, len(part), length)
+    ]
+    share_out(reads, min(_MOST_READERS, torch.get_num_threads(), 1 + unit.size // _BYTES_A_READ))

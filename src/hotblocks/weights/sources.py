@@ -43,10 +43,8 @@ class OpenFile:
 
     def read_into(self, target: memoryview, offset: int) -> None:
         try:
-            with self._lock:
-                self._file.seek(offset)
-                while len(target) and (count := self._file.readinto(target)):  # type: ignore[attr-defined]
-                    target = target[count:]
+            while len(target) and (count := self._read_some(target, offset)):
+                target, offset = target[count:], offset + count
             self.check()
         except OSError as error:
             raise HotblocksError(f"Cannot read weights from {self.name}: {error.strerror}. Check the disk.") from None
@@ -55,6 +53,13 @@ class OpenFile:
 
     def check(self) -> None:
         """Raise if what was read cannot be trusted."""
+
+    def _read_some(self, target: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):  # Threads and forked processes share the file's position, and this does not use it.
+            return os.preadv(self._file.fileno(), [target], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(target)  # type: ignore[attr-defined]
 
 
 class WeightFile(OpenFile):

@@ -44,9 +44,10 @@ class _SpillFile(OpenFile):
         return source
 
 
-# A forked process would write over its parent's weights, so each has its own.
-_FILES: weakref.WeakValueDictionary[tuple[int, Path], _SpillFile] = weakref.WeakValueDictionary()
+_FILES: weakref.WeakValueDictionary[Path, _SpillFile] = weakref.WeakValueDictionary()
 _OPENING = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_FILES.clear)  # Both processes go on reading a file, so neither may write to it again.
 
 
 def keep(flat: Tensor, device: torch.device) -> Source:
@@ -56,8 +57,7 @@ def keep(flat: Tensor, device: torch.device) -> Source:
     folder = cache_folder()  # not the system's temporary folder, which is often in memory
     try:
         with _OPENING:
-            key = (os.getpid(), folder)
-            file = _FILES.get(key) or _FILES.setdefault(key, _SpillFile(folder))
+            file = _FILES.get(folder) or _FILES.setdefault(folder, _SpillFile(folder))
         return file.add(flat.cpu())
     except OSError as error:
         raise HotblocksError(f"Cannot write streamed weights to {folder}: {error.strerror}. {_FIX}") from None

@@ -48,6 +48,7 @@ class StreamedTensor(Tensor):
     """
 
     cell: Cell
+    on_move: Callable[[], None] | None = None  # called when it is put on another device
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @staticmethod
@@ -110,6 +111,8 @@ class StreamedTensor(Tensor):
     def data(self, value: Tensor) -> None:
         # The caller may go on to change its tensor, which must not reach some copies of the values and not others.
         held = StreamedTensor.holding(value if isinstance(value, StreamedTensor) else value.clone(), value.device)
+        if self.on_move and held.device != self.device:
+            self.on_move()
         Tensor.data.__set__(self, held)  # type: ignore[attr-defined]
         self.cell = held.cell
 
@@ -135,14 +138,16 @@ class StreamedTensor(Tensor):
         return like(self, StreamedTensor(cell, self._layout(), self.device))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return like(self, self.read()).__reduce_ex__(protocol)
+        # A state_dict's values are saved from the host, since the device cannot hold them all.
+        values = self.read() if isinstance(self, nn.Parameter) else self._within(sources.read(self.cell.source))
+        return like(self, values).__reduce_ex__(protocol)
 
     def _snapshot(self) -> Tensor:
-        """A plain copy that lives as long as this view does, and that the weight's other views share meanwhile."""
+        """A copy on the host that lives as long as this view does, and that the weight's other views share."""
         source = self.cell.source
         self._flat = _SNAPSHOTS.get(source)
         if self._flat is None:
-            self._flat = _SNAPSHOTS[source] = sources.read(source).to(self.device)
+            self._flat = _SNAPSHOTS[source] = sources.read(source)
         return self._within(self._flat)
 
     def _layout(self) -> Tensor:

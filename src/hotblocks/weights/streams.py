@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -43,7 +45,7 @@ class Streams(Protocol):
 class CudaStreams:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._copies = torch.cuda.Stream(device)
+        self._copies = _copy_stream(device)
         self._last_compute = torch.cuda.current_stream(device)
 
     def pin(self, count: int) -> Tensor:
@@ -88,8 +90,17 @@ class CudaStreams:
         return first.elapsed_time(last) / 1000 if last.query() else None
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch deals streams from a small pool for each priority, and this must never be the one that captures graphs."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def _unpin(copies: torch.cuda.Stream, address: int, pages: mmap.mmap) -> None:
     """`pages` is passed so that it stays mapped until now."""
+    if torch.cuda.is_current_stream_capturing():  # The collector can strike then, and waiting would spoil the capture.
+        threading.Thread(target=_unpin, args=(copies, address, pages)).start()
+        return
     copies.synchronize()
     torch.cuda.cudart().cudaHostUnregister(address)
 

@@ -59,7 +59,7 @@ def measure(
 def _can_move(weight: Tensor) -> bool:
     """Quantised weights and other subclasses keep their values in ways that only they know."""
     is_known = type(weight) in (nn.Parameter, StreamedTensor)
-    return is_known and weight.layout == torch.strided and not weight.is_meta and weight.numel() > 0
+    return is_known and weight.layout == torch.strided and weight.numel() > 0
 
 
 def _aligned(count: int, device: torch.device) -> int:
@@ -104,6 +104,8 @@ class Unit:
     @contextmanager
     def held_in(self, buffer: Tensor) -> Iterator[None]:
         views = self._views_of(buffer)
+        for view, weight in zip(views, self.weights, strict=True):
+            view.requires_grad = weight.requires_grad  # matmul picks its kernel by this, even with gradients off
         writes = _torch.write_counts(views)
         try:
             self._exchange(self.weights, views)
@@ -136,7 +138,7 @@ class Unit:
                 for weight, start in zip(self.weights, self._starts, strict=True):
                     own = storage[buffer.storage_offset() + start :][: weight.nbytes]
                     view = buffer.new_empty(0, dtype=weight.dtype).set_(own, 0, weight.shape, weight.stride())
-                    views.append(nn.Parameter(view, weight.requires_grad))  # which matmul picks a kernel by
+                    views.append(nn.Parameter(view, requires_grad=False))
             self._views[address] = views
         return self._views[address]
 
@@ -146,4 +148,4 @@ class Unit:
                 weight.cell.source = spill.keep(flat(view).clone(), view.device)
 
     def _current_layouts(self) -> list[tuple[Any, ...]]:
-        return [(w.dtype, w.device, w.shape, w.stride(), w.requires_grad) for w in self.weights]
+        return [(weight.dtype, weight.device, weight.shape, weight.stride()) for weight in self.weights]
