@@ -164,6 +164,6 @@ def test_any_sequence_of_changes_takes_effect(name, streamed, seed):
                 assert_matches(user.draw(), pictures[-1])
             except AssertionError as error:
                 raise AssertionError(f"after {done}") from error
-    changed = [not np.allclose(a, b, atol=1e-4, rtol=0) for a, b in itertools.pairwise(pictures)]
+    changed = [not np.allclose(a, b, atol=1e-4, rtol=0) for a, b in itertools.pairwise(pictures) if a.shape == b.shape]
     assert sum(changed) >= 8, done
     assert budget is None or hotblocks.report(user.pipe).peak_weight_bytes <= budget

@@ -231,8 +231,11 @@ def test_a_component_that_is_optimised_alone_stays_in_the_budget():
     check_streamed(pipe, budget)
 
 
-def test_deleting_a_resident_text_encoder_frees_it(saved):
-    pipe = hotblocks.load(saved("flux"), compile=False)
+@pytest.mark.parametrize("streams", [False, True])
+def test_deleting_a_text_encoder_frees_it(saved, streams):
+    pipe = hotblocks.load(
+        saved("flux"), dtype="fp32", compile=False, memory=tight_budget(build("flux")) if streams else None
+    )
     encoder, pipe.text_encoder_2 = weakref.ref(pipe.text_encoder_2), None
     gc.collect()
     assert encoder() is None

@@ -476,3 +476,18 @@ def test_a_large_block_is_read_in_pieces_by_several_threads(monkeypatch, dtype):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     model, twin = with_twin(Stack(depth=DEPTH), memory="1KiB", compile=False)
     assert torch.equal(model.to(dtype)(tokens().to(dtype)), twin.to(dtype)(tokens().to(dtype)))
+
+
+def test_a_block_whose_forward_was_wrapped_stays_compiled_after_a_new_plan():
+    model, resident = streamed(strict=True)
+    for block in model.blocks:
+        block.forward = functools.partial(block.forward)
+    assert torch.equal(model.bfloat16()(tokens().bfloat16()), resident.bfloat16()(tokens().bfloat16()))
+    assert [graph.blocks for graph in hotblocks.report(model).graphs] == [DEPTH]
+
+
+def test_a_resident_model_that_outgrows_its_budget_warns():
+    model = hotblocks.optimize(Stack(), memory="1100B", backend="eager")
+    model(tokens())
+    with pytest.warns(HotblocksWarning, match="outgrown `memory`"):
+        model.double()(tokens().double())

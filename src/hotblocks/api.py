@@ -37,11 +37,12 @@ def optimize(model: Model, **options: Any) -> Model:
     and dtype.
     """
     chosen = Options.from_keywords(options)
-    components = _components(model)
+    components, notes = _components(model), []
     pager = next(iter(_pagers(components)), None)
     name_in_pipeline = pager.name_among_others(model) if pager and chosen.memory is None else None
     if chosen.memory is None and not name_in_pipeline and any(map(housing.has_streamed_weights, components.values())):
         chosen = replace(chosen, memory="auto")  # Reading it all in might take more memory than there is.
+        notes += ['No `memory` was given for a model that streams, so it is now "auto".'] if pager else []
     hooked_device = None
     if chosen.memory is not None:
         offload_hooks.refuse(components, accelerate_too=False)
@@ -51,11 +52,11 @@ def optimize(model: Model, **options: Any) -> Model:
     current = survey.main_weight(components).device
     placement = choose_placement(chosen.device or hooked_device, chosen.dtype, current=current, has_vae=has_vae)
     if hooked_device is not None:
-        note = "Removed accelerate's offloading hooks, since `memory` takes their place."
-        placement = replace(placement, notes=(*placement.notes, note))
+        notes.append("Removed accelerate's offloading hooks, since `memory` takes their place.")
+    placement = replace(placement, notes=(*placement.notes, *notes))
     model = _apply(model, chosen, placement, Picture(), take_over_hooks=hooked_device is not None)
     if pager and name_in_pipeline:
-        pager.rejoin(name_in_pipeline, model)  # type: ignore[arg-type]
+        pager.rejoin(name_in_pipeline, *components.values())
     return model
 
 
@@ -108,7 +109,7 @@ def restore(model: Model) -> Model:
         if needed > free:
             raise HotblocksError(
                 f"Restoring needs {format_size(needed)} on {absent[0].device} for the streamed weights, and "
-                f"{format_size(free)} is free. To run eager and go on streaming, use optimize(..., compile=False)."
+                f"{format_size(free)} is free. To run eager and stream, use optimize(..., memory=..., compile=False)."
             )
     for component in components.values():
         housing.move_in(component)
@@ -135,8 +136,7 @@ def report(model: Any) -> Report:
     pagers, plan = _pagers(components), plan_of(model)
     notes = [note for source in (*sessions, *pagers) for note in list(source.notes)]  # type: ignore[attr-defined]
     held = held_bytes(components, weight.device)
-    if plan and plan.budget is not None and held > plan.budget:
-        notes.append("The weights have outgrown `memory` since it was set. Call optimize again to stream them.")
+    notes += filter(None, (pager.outgrown() for pager in pagers))
     return Report(
         device=str(weight.device),
         dtype=str(weight.dtype).removeprefix("torch."),
@@ -178,6 +178,8 @@ def _apply(model: Any, options: Options, placement: Placement, picture: Picture,
         plan = budget.plan(planned, device, placement.dtype)  # The weights that come back may be tied otherwise.
     for name, component in components.items():
         if plan.phase_of(name):
+            if placement.dtype is not None and placement.dtype.itemsize < 4:
+                cast(component, placement.dtype)  # so that the smaller form is the one that is kept
             housing.move_out(component, device)
     _place(model, placement)
     notes = list(placement.notes)

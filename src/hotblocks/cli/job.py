@@ -57,7 +57,8 @@ class Job:
             for lora in (self.lora, *self.loras):
                 if lora is not None and lora.path is not None:
                     lora.check_against(checkpoint)
-            plan = api.plan_checkpoint(checkpoint, self._options(), _picture(call))
+            with display.loading(checkpoint.name):
+                plan = api.plan_checkpoint(checkpoint, self._options(), _picture(call))
         self._warn_of_idle_offload_flags(checkpoint, display)
         return checkpoint, plan
 

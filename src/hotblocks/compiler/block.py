@@ -139,7 +139,8 @@ class Block:
 
     def _matters(self, name: str, value: Any) -> bool:
         """An index, a label or a record of arguments that no code names must not stop blocks from sharing a graph."""
-        return name in self.code.names or not (name.startswith("_") or type(value) in (int, str, dict))
+        is_record = name.startswith("_") or name == "lora_scale"  # what `fuse_lora` was last given
+        return name in self.code.names or not (is_record or type(value) in (int, str, dict))
 
 
 def is_plain(tensor: Tensor) -> bool:

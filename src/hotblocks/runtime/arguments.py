@@ -37,7 +37,7 @@ class Rewording:
         by_position, by_name, scale = list(args), dict(kwargs), None
         for name in (*self._timesteps, *self._extras):
             table: Any = by_position if self._positions[name] < len(args) else by_name
-            key = self._positions[name] if table is by_position else name
+            key: Any = self._positions[name] if table is by_position else name
             value = table[key] if table is by_position else table.get(key)
             if name in self._timesteps:
                 # An int would be compiled in, and a tensor on the host would rule out CUDA graphs.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,14 @@ class Gate(StandIn):
     """An entrance is where a model is called from outside. It may have weights to fetch as well."""
 
     def __init__(self, module: nn.Module, name: str, model: nn.Module, pager: Pager, *, is_entrance: bool) -> None:
-        self.module, self.name, self.model, self.pager, self.is_entrance = module, name, model, pager, is_entrance
+        self.module, self.name, self.pager, self.is_entrance = module, name, pager, is_entrance
+        self.model = weakref.ref(model)  # The pager holds the blocks, and they must not keep a deleted model alive.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "model": self.model()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=weakref.ref(state["module"] if state["model"] is None else state["model"]))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -33,7 +41,9 @@ class Gate(StandIn):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         pager = self.pager
         with pager.lock:
-            if pager.is_busy:  # One unit is calling another, whose weights then read themselves.
+            if pager.running is self.module:  # Other code wrapped this gate, and a later plan put one round that.
+                return (self.inner or own_forward(self.module))(*args, **kwargs)
+            if pager.running is not None:  # One unit is calling another, whose weights then read themselves.
                 return self._uncompiled(args, kwargs)
             if pager.replan_if_changed(self):
                 return (stand_in_of(self.module) or self.inner or own_forward(self.module))(*args, **kwargs)

@@ -16,7 +16,7 @@ from torch import nn
 from hotblocks import survey
 from hotblocks.plan import Plan, UnitKey
 from hotblocks.runtime import forwards, offload_hooks, tiling
-from hotblocks.runtime.budget import Budget
+from hotblocks.runtime.budget import Budget, held_bytes
 from hotblocks.runtime.gate import Gate
 from hotblocks.runtime.install import place_runners, session_of
 from hotblocks.runtime.runner import Runner
@@ -30,7 +30,7 @@ class Pager:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.lock = threading.RLock()
-        self.is_busy = False
+        self.running: object = None  # the module or operation that has weights in the arena right now
         self.plan: Plan | None = None
         self.peak_bytes = 0
         self.notes: dict[str, None] = {}
@@ -58,7 +58,7 @@ class Pager:
         self._components.update(components)
         self._arrange(plan)
 
-    def name_among_others(self, model: nn.Module) -> str | None:
+    def name_among_others(self, model: object) -> str | None:
         names = [name for name, other in self._components.items() if other is model]
         return names[0] if names and len(self._components) > 1 else None
 
@@ -87,9 +87,9 @@ class Pager:
 
     def replan_if_changed(self, gate: Gate) -> bool:
         """After a LoRA, `.to()` or new layers. Values that were written need no new plan."""
-        if id(gate.model) in self._departed:  # Someone kept the old `forward`.
+        if (model := gate.model()) is None or id(model) in self._departed:  # Someone kept the old `forward`.
             return False
-        self._components.setdefault(gate.name, gate.model)
+        self._components.setdefault(gate.name, model)
         unchanged = len(self._states) == len(self._components) and all(
             unit.is_intact() for unit in self.units_of(gate.module)
         )
@@ -175,26 +175,26 @@ class Pager:
         return [self._arena.units[key] for key in self._keys.get(module, ())] if self._arena else []
 
     def run(self, module: nn.Module, work: Callable[[int], Any]) -> Any:
-        return self._run(self._keys[module], work)
+        return self._run(module, self._keys[module], work)
 
     def _lend(self, cells: Collection[streamed.Cell], operation: streamed.Operation) -> Any:
         """For a model that uses a block's layer from outside the block, as DiT does."""
         with self.lock:
             arena = self._arena
-            if self.is_busy or arena is None or (key := arena.owner_of(cells)) is None:
+            if self.running is not None or arena is None or (key := arena.owner_of(cells)) is None:
                 return NotImplemented
-            return self._run([key], lambda offset: operation(arena.values_of(key, offset)))
+            return self._run(operation, [key], lambda offset: operation(arena.values_of(key, offset)))
 
-    def _run(self, keys: list[UnitKey], work: Callable[[int], Any]) -> Any:
+    def _run(self, user: object, keys: list[UnitKey], work: Callable[[int], Any]) -> Any:
         assert self._arena is not None
         caches_casts = torch.is_autocast_cache_enabled()
         try:
-            self.is_busy = True
+            self.running = user
             torch.set_autocast_cache_enabled(False)  # or autocast would keep a copy of each weight that passes
             result = self._arena.run(keys, work)
-            self.is_busy = False  # not under `finally`, where Ctrl-C could skip it
+            self.running = None  # not under `finally`, where Ctrl-C could skip it
         except BaseException:
-            self.is_busy = False
+            self.running = None
             raise
         finally:
             torch.set_autocast_cache_enabled(caches_casts)
@@ -223,6 +223,15 @@ class Pager:
             session.notify(message)
 
     # Accounts
+
+    def outgrown(self) -> str | None:
+        """Only a model that streams has gates, and so can make a new plan by itself."""
+        plan = self.plan
+        if plan is None or plan.streams or plan.budget is None or self.budget.memory == "auto":
+            return None
+        if held_bytes(dict(self._components), torch.device(plan.device)) <= plan.budget:
+            return None
+        return "The weights have outgrown `memory` since it was set. Call optimize again to stream them."
 
     def bytes_moved_per_step(self) -> int:
         return sum(self._moved_in_last_call.get(name, 0) for name in self._denoisers())

@@ -96,6 +96,8 @@ class Runner(StandIn):
                 raise CannotCompileError(f"its attributes could not be read ({first_line(error)})") from error
             if old:
                 self._churn.count_change(old[0], block)
+                if self.session.pager and (complaint := self.session.pager.outgrown()):
+                    self.session.notify(complaint)
             self._graphs, self._snapshot = {}, (block, adaptation)
             weights = block.weights()
         self._churn.count_call()

@@ -66,7 +66,7 @@ class CudaStreams:
         return buffer
 
     def copy(self, target: Tensor, pinned: Tensor) -> Mark:
-        with torch.cuda.stream(self._copies):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._copies):
             target.copy_(pinned, non_blocking=True)
         return self._copies.record_event()
 
@@ -102,7 +102,8 @@ def _unpin(copies: torch.cuda.Stream, address: int, pages: mmap.mmap) -> None:
         threading.Thread(target=_unpin, args=(copies, address, pages)).start()
         return
     copies.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(address)
+    with torch.cuda.device(copies.device):
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _clear_cuda_error(device: torch.device) -> None:
