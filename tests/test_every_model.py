@@ -23,7 +23,7 @@ NAMED = [
 OTHERS = [
     "controlnet", "controlnet_flux", "controlnet_sd3", "controlnet_qwen_image", "controlnet_sana",
     "controlnet_hunyuan_dit", "auraflow", "bria", "cogview3", "cogview4", "ernie_image", "flux3", "glm_image",
-    "hunyuan_dit", "longcat_image", "ovis_image", "prx", "chronoedit",
+    "hunyuan_dit", "longcat_image", "lumina", "ovis_image", "prx", "chronoedit",
 ]
 # fmt: on
 CHECKED = NAMED + OTHERS

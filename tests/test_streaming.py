@@ -99,7 +99,7 @@ def test_cuda_graphs_replay_over_the_ring(device):
 
 @pytest.mark.parametrize("wait", [None, "compute_waits", "copies_wait", "host_waits"])
 def test_the_simulated_device_shows_each_missing_wait(monkeypatch, wait):
-    simulate(monkeypatch, host_is_short=True, deaf_to=wait)
+    simulate(monkeypatch, host_is_short=wait in (None, "host_waits"), deaf_to=wait)
     model, twin = with_twin(Stack(depth=DEPTH), memory=lambda name, module: Manual(blocks_ahead=4), compile=False)
     assert all(torch.equal(model(tokens()), twin(tokens())) for _ in range(2)) == (wait is None)
 
@@ -478,11 +478,12 @@ def test_a_large_block_is_read_in_pieces_by_several_threads(monkeypatch, dtype):
     assert torch.equal(model.to(dtype)(tokens().to(dtype)), twin.to(dtype)(tokens().to(dtype)))
 
 
-def test_a_block_whose_forward_was_wrapped_stays_compiled_after_a_new_plan():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=["now resident", "still streamed"])
+def test_a_block_whose_forward_was_wrapped_stays_compiled_after_a_new_plan(dtype):
     model, resident = streamed(strict=True)
     for block in model.blocks:
         block.forward = functools.partial(block.forward)
-    assert torch.equal(model.bfloat16()(tokens().bfloat16()), resident.bfloat16()(tokens().bfloat16()))
+    assert torch.equal(model.to(dtype)(tokens().to(dtype)), resident.to(dtype)(tokens().to(dtype)))
     assert [graph.blocks for graph in hotblocks.report(model).graphs] == [DEPTH]
 
 

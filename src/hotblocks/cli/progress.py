@@ -20,7 +20,8 @@ from hotblocks.errors import HotblocksWarning
 _NOISE = re.compile(
     r"You have disabled the safety checker|The config attributes .* passed to \w+Scheduler|unauthenticated requests"
     "|Token indices sequence length|`torch_dtype` is deprecated|Expected types for|should be kept in float32"
-    "|(true_cfg_scale|guidance_scale|negative_prompt) is passed|newly initialized|LOAD REPORT|No CUDA runtime",
+    "|(true_cfg_scale|guidance_scale|negative_prompt) is passed|newly initialized|LOAD REPORT|No CUDA runtime"
+    "|No LoRA keys associated to",
     re.DOTALL,
 )
 _LONGEST_WARNING = 400

@@ -30,6 +30,8 @@ class Rewording:
             if parameter.name == "timestep" and all(kind in str(parameter.annotation) for kind in ("Tensor", "int"))
         ]
         self._extras = [p.name for p in parameters if p.name.endswith("attention_kwargs") and p.default is None]
+        # A call's LoRA scale leaves an empty dict where there was None. diffusers' own blocks take both alike.
+        self._none_is_empty = getattr(type(module).forward, "__module__", "").startswith("diffusers.")
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reworded:
         if not (self._timesteps or self._extras):
@@ -43,10 +45,10 @@ class Rewording:
                 # An int would be compiled in, and a tensor on the host would rule out CUDA graphs.
                 if type(value) is int or (isinstance(value, Tensor) and value.ndim == 0):
                     table[key] = torch.as_tensor(value, device=next(self._module.parameters(), torch.empty(0)).device)
-            elif type(value) is dict:
-                if table is by_name and "scale" in value and self._scales_its_adapters:
-                    scale, value = value["scale"], {key: item for key, item in value.items() if key != "scale"}
-                table[key] = value or None
+            elif value is None and self._none_is_empty:
+                table[key] = {}
+            elif type(value) is dict and table is by_name and "scale" in value and self._scales_its_adapters:
+                scale, table[key] = value["scale"], {key: item for key, item in value.items() if key != "scale"}
         return Reworded(tuple(by_position), by_name, scale)
 
     @functools.cached_property

@@ -120,7 +120,7 @@ class Pager:
             session = session_of(model)
             assert session is not None
             session.pager = self
-            if session.is_cut == plan.keeps_whole(name):
+            if session.is_cut == plan.keeps_whole(name) and survey.needs_cutting(model):
                 place_runners(model, name, session, cut=not session.is_cut)
         units = self._make_units(paged, device)
         self._keys = {}

@@ -1,7 +1,7 @@
 """What a model is made of: the regions that are compiled, and the pieces in which its weights move."""
 
 from hotblocks.survey.components import denoisers, entrances, main_weight, on_device
-from hotblocks.survey.pieces import Piece, find_pieces, streamed_regions
+from hotblocks.survey.pieces import Piece, find_pieces, needs_cutting, streamed_regions
 from hotblocks.survey.regions import Region, count_weights, find_regions, is_autoencoder, is_convolutional, why_eager
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "is_autoencoder",
     "is_convolutional",
     "main_weight",
+    "needs_cutting",
     "on_device",
     "streamed_regions",
     "why_eager",

@@ -25,11 +25,14 @@ def find_pieces(model: nn.Module) -> list[Piece]:
     return [piece for module, piece in pieces.items() if module not in inner] or [Piece("", model, is_block=True)]
 
 
+def needs_cutting(model: nn.Module) -> bool:
+    """A graph needs all of its weights at once, so a model that is compiled whole, or in halves, cannot stream."""
+    return is_autoencoder(model) or not find_regions(model)[0].path
+
+
 def streamed_regions(model: nn.Module) -> list[Region]:
-    """A graph needs all of its weights at once, so a model that is otherwise compiled whole is cut into blocks."""
-    regions = find_regions(model)
-    if regions[0].path and not is_autoencoder(model):
-        return regions
+    if not needs_cutting(model):
+        return find_regions(model)
     pieces = find_pieces(model)
     blocks = [piece for piece in pieces if piece.is_block] or pieces
     return [Region(piece.path, piece.module, not is_convolutional(piece.module)) for piece in blocks]

@@ -1,0 +1,98 @@
+"""Puts a pipeline or module together as its options say: placed, planned for, and with runners installed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from hotblocks import _torch, lora_files, survey
+from hotblocks.byte_sizes import format_size
+from hotblocks.errors import HotblocksError
+from hotblocks.options import Options
+from hotblocks.placement import Placement, cast
+from hotblocks.plan import Picture, Plan
+from hotblocks.runtime import offload_hooks, tiling
+from hotblocks.runtime.budget import Budget
+from hotblocks.runtime.install import install, session_of
+from hotblocks.runtime.pager import Pager
+from hotblocks.weights import housing
+
+
+def apply(model: Any, options: Options, placement: Placement, picture: Picture, take_over_hooks: bool = False) -> Any:
+    """Plan first, so that a budget which is refused leaves the model as it was. What streams is never placed whole."""
+    components = components_of(model)
+    if options.memory is None:
+        _place(model, placement)
+        return _install(model, options, placement.notes, None)
+    for pager in pagers_of(components):
+        pager.release()
+    device = placement.device or survey.main_weight(components).device
+    budget = Budget(options.memory, picture.or_defaults(type(model)))
+    planned = components if placement.device else survey.on_device(components, device)
+    plan = budget.plan(planned, device, placement.dtype)
+    if take_over_hooks:
+        offload_hooks.take_over(model, components.values())
+        plan = budget.plan(planned, device, placement.dtype)  # The weights that come back may be tied otherwise.
+    for name, component in components.items():
+        if plan.phase_of(name):
+            if placement.dtype is not None and placement.dtype.itemsize < 4:
+                cast(component, placement.dtype)  # so that the smaller form is the one that is kept
+            housing.move_out(component, device)
+    _place(model, placement)
+    notes = list(placement.notes)
+    if plan.streams and options.memory == "auto":
+        notes.append(f"Chose memory={format_size(plan.weight_bytes)}: the whole model would leave too little free.")
+    model = _install(model, options, notes, plan)
+    Pager(budget).start(components, plan)
+    return model
+
+
+def _place(model: Any, placement: Placement) -> None:
+    for component in components_of(model).values():
+        cast(component, placement.dtype)
+    if placement.device is not None:
+        model.to(placement.device)
+
+
+def _install(model: Any, options: Options, notes: Sequence[str], plan: Plan | None) -> Any:
+    in_pipeline = not isinstance(model, nn.Module)
+    for name, component in components_of(model).items():
+        by_design = survey.why_eager(component, in_pipeline=in_pipeline)
+        own_options = replace(options, compile=False) if by_design else options
+        if by_design and options.compile and (earlier := session_of(component)) and earlier.options.compile:
+            own_options = earlier.options  # The user optimised this one directly.
+        session = install(component, name, own_options, cut=plan is not None and not plan.keeps_whole(name))
+        if plan is not None:
+            tiling.install(component, session)
+        for note in notes:
+            session.note(note)
+        if not by_design and (getattr(model, name) if in_pipeline else model) is not component:
+            session.note(f"Took torch.compile off {name}, to compile it block by block.")
+            if in_pipeline:
+                setattr(model, name, component)
+            else:
+                model = component
+    lora_files.install(model)
+    return model
+
+
+def pagers_of(components: dict[str, nn.Module]) -> list[Pager]:
+    sessions = filter(None, map(session_of, components.values()))
+    return list(dict.fromkeys(session.pager for session in sessions if session.pager))
+
+
+def components_of(model: Any) -> dict[str, nn.Module]:
+    """A pipeline's models by name, or a module by the name of its class."""
+    if isinstance(model, nn.Module):
+        module = _torch.unwrap_compiled(model)
+        return {type(module).__name__: module}
+    attributes = vars(model) if hasattr(type(model), "components") else {}
+    found = {name: _torch.unwrap_compiled(value) for name, value in attributes.items() if isinstance(value, nn.Module)}
+    if not found:
+        hint = " To load one by name, use hotblocks.load." if isinstance(model, str | os.PathLike) else ""
+        raise HotblocksError(f"Expected a diffusers pipeline or a torch.nn.Module, not a {type(model).__name__}.{hint}")
+    return found
