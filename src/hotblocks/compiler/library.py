@@ -54,8 +54,9 @@ class Library:
         self._scalar_variants: dict[Any, dict[Any, set[tuple[str, ...]]]] = defaultdict(dict)
 
     def graph_for(self, request: Request) -> Graph:
-        key = (request.key, request.block.code.digest)
         with _BUILDING:
+            # Not before: the key holds global switches, which another thread's tracing flips while it runs.
+            key = (request.key, request.block.code.digest)
             found = next((old for old in self._by_key[key] if not failed_guard(old.graph.guards, request.call)), None)
             if found is None:
                 if key in self._failures:
