@@ -62,10 +62,10 @@ def _install(model: Any, options: Options, notes: Sequence[str], plan: Plan | No
     in_pipeline = not isinstance(model, nn.Module)
     for name, component in components_of(model).items():
         by_design = survey.why_eager(component, in_pipeline=in_pipeline)
-        own_options = replace(options, compile=False) if by_design else options
+        own_name, own_options = name, replace(options, compile=False) if by_design else options
         if by_design and options.compile and (earlier := session_of(component)) and earlier.options.compile:
-            own_options = earlier.options  # The user optimised this one directly.
-        session = install(component, name, own_options, cut=plan is not None and not plan.keeps_whole(name))
+            own_name, own_options = earlier.name, earlier.options  # The user optimised this one directly.
+        session = install(component, own_name, own_options, cut=plan is not None and not plan.keeps_whole(name))
         if plan is not None:
             tiling.install(component, session)
         for note in notes:

@@ -19,17 +19,17 @@ def install(model: nn.Module, name: str, options: Options, *, cut: bool) -> Sess
     session = session_of(model) or Session(options)
     uninstall(model)
     session.configure(options)
-    vars(model)["_hotblocks"] = session
+    vars(model)["_hotblocks"], session.name = session, name
     if options.compile and _unwrap_children(model) + sum(map(_torch.undo_compile_in_place, model.modules())):
         session.note(f"Took torch.compile off {name}, to compile it block by block.")
-    place_runners(model, name, session, cut=cut)
+    place_runners(model, session, cut=cut)
     return session
 
 
-def place_runners(model: nn.Module, name: str, session: Session, *, cut: bool) -> None:
+def place_runners(model: nn.Module, session: Session, *, cut: bool) -> None:
     """`cut` is for a model that streams."""
     forwards.remove(model)
-    session.is_cut, session.not_called = cut, {}
+    name, session.is_cut, session.not_called = session.name, cut, {}
     session.families.clear()
     if not session.options.compile:
         return

@@ -121,7 +121,7 @@ class Pager:
             assert session is not None
             session.pager = self
             if session.is_cut == plan.keeps_whole(name) and survey.needs_cutting(model):
-                place_runners(model, name, session, cut=not session.is_cut)
+                place_runners(model, session, cut=not session.is_cut)
         units = self._make_units(paged, device)
         self._keys = {}
         self._mergeable = {

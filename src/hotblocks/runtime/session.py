@@ -25,6 +25,7 @@ _GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-c
 
 class Session:
     def __init__(self, options: Options) -> None:
+        self.name = ""  # the model's, in reports
         self.library = Library(self.notify)
         self.families = Families()
         self.fixed_numbers: set[str] = set()  # the keys of blocks whose int arguments have to be compiled in
@@ -48,7 +49,7 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a model finds its graphs in the store again.
-        return Session, (self.options,), {"pager": self.pager, "is_cut": self.is_cut}
+        return Session, (self.options,), {"name": self.name, "pager": self.pager, "is_cut": self.is_cut}
 
     def uses_cuda_graphs(self, device: torch.device) -> bool:
         if device.type in GRAPH_POOLS:
