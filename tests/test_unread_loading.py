@@ -18,8 +18,9 @@ from tiny_pipelines import NAMES, build
 from hotblocks import HotblocksError
 from hotblocks.loading import StoredModel, load_model, load_pipeline, open_checkpoint, transformers_models
 from hotblocks.loading.weights import choose_weights, open_weights
+from hotblocks.weights.housing import move_in
 from hotblocks.weights.sources import OpenFile
-from hotblocks.weights.streamed import StreamedTensor, read_in
+from hotblocks.weights.streamed import StreamedTensor
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -73,7 +74,7 @@ def check(stored, dtype):
         model = load_model(stored, dtype)
         assert not reads
         assert all(isinstance(weight, StreamedTensor) for weight in model.parameters())
-        read_in(model)
+        move_in(model)
         assert reads
     assert_same(model, reference(stored, dtype))
     return model
@@ -194,7 +195,7 @@ def test_a_tied_weight_stored_twice_is_tied_only_if_equal(copy_of, monkeypatch, 
     assert (model.shared.weight is model.encoder.embed_tokens.weight) == (difference == 0)
     assert difference or max(reads) == 400
     assert all(isinstance(weight, StreamedTensor) for weight in model.parameters())
-    read_in(model)
+    move_in(model)
     # Values only, since transformers 5.0 leaves even equal copies untied.
     torch.testing.assert_close(tensors(model), tensors(reference(stored, torch.float32)), rtol=0, atol=0)
 

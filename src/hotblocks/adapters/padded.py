@@ -18,11 +18,7 @@ class Padded(nn.Module):
         super().__init__()
         self.base_layer: Any = base_layer
         self.down, self.up, self.scale = down, up, scale
-        self.eval()
-
-    def train(self, mode: bool = True) -> Padded:
-        self.training = mode  # The base layer is the model's, so its mode is not ours to set.
-        return self
+        self.training = False  # `eval` would also set the base layer's mode, which is the model's
 
     def __getattr__(self, name: str) -> Any:
         """Blocks read their layers' `weight` and sizes."""

@@ -39,23 +39,32 @@ class Budget:
         elif self.memory != "auto":
             plan = make_plan(sizes, capacity.budget_bytes(self.memory, device), str(device))
         elif can_stream(device):
-            dtype = dtype or survey.main_weight(components).dtype
-            reserve = activations.denoising_bytes(denoisers.values(), self.picture, dtype, device)
-            room = _room_for_weights(components, device) + self.set_aside
-            if sum(component.total for component in sizes) > room - reserve:
-                # It streams either way, and a few blocks fewer are a small price for not decoding in tiles.
-                decoders = filter(survey.is_autoencoder, components.values())
-                decoding = max(
-                    (activations.decoding_picture_bytes(vae, self.picture, dtype) for vae in decoders), default=0
-                )
-                reserve = max(reserve, min(decoding, int(room * _MOST_FOR_DECODING)))
-            plan = make_plan(sizes, _automatic(sizes, room, reserve), str(device))
+            plan = make_plan(sizes, self._automatic(components, sizes, device, dtype), str(device))
         else:
             plan = Plan(str(device), None, tuple(sizes))
         if plan.streams and not can_stream(device):
             whole = format_size(sum(component.total for component in sizes))
             raise HotblocksError(f"Weights stream to a CPU or a CUDA device, not to {device}. Allow it {whole}.")
         return plan
+
+    def _automatic(
+        self, components: Mapping[str, nn.Module], sizes: list[Sizes], device: torch.device, dtype: torch.dtype | None
+    ) -> int:
+        """The reserve is an estimate, so it gives way where the model could not run at all otherwise."""
+        room, least = _room_for_weights(components, device) + self.set_aside, smallest_budget(sizes)
+        if room < least:
+            raise HotblocksError(
+                f"Only {format_size(room)} of memory is free, and this model's weights need at least "
+                f"{format_size(least)}. Close other programs, or use dtype bf16."
+            )
+        dtype = dtype or survey.main_weight(components).dtype
+        reserve = activations.denoising_bytes(survey.denoisers(components).values(), self.picture, dtype, device)
+        if sum(component.total for component in sizes) > room - reserve:
+            # It streams either way, and a few blocks fewer are a small price for not decoding in tiles.
+            vaes = filter(survey.is_autoencoder, components.values())
+            decoding = max((activations.decoding_picture_bytes(vae, self.picture, dtype) for vae in vaes), default=0)
+            reserve = max(reserve, min(decoding, int(room * _MOST_FOR_DECODING)))
+        return max(room - reserve, least)
 
 
 def held_bytes(components: Mapping[str, nn.Module], device: torch.device) -> int:
@@ -75,14 +84,3 @@ def _room_for_weights(components: Mapping[str, nn.Module], device: torch.device)
         process = psutil.Process().memory_info()
         held = min(held, process.rss - getattr(process, "shared", 0))
     return capacity.free_and_total(device)[0] + held
-
-
-def _automatic(sizes: list[Sizes], room: int, reserve: int) -> int:
-    """The reserve is an estimate, so it gives way where the model could not run at all otherwise."""
-    least = smallest_budget(sizes)
-    if room < least:
-        raise HotblocksError(
-            f"Only {format_size(room)} of memory is free, and this model's weights need at least "
-            f"{format_size(least)}. Close other programs, or use dtype bf16."
-        )
-    return max(room - reserve, least)

@@ -83,7 +83,7 @@ class Arena:
                 arrival.transfer.cancel()
 
     def _fetch(self, key: UnitKey) -> int:
-        if key not in self._arrivals or not self.units[key].has_values_of(self._arrivals[key].sources):
+        if key not in self._arrivals or self._arrivals[key].sources != self.units[key].sources():
             self._schedule.forget(key)
         for load in self._schedule.enter(key):
             unit = self.units[load.unit]

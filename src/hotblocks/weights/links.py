@@ -113,7 +113,7 @@ class DeviceLink(Link):
 
     def _transfer(self, unit: Unit, sources: Sequence[Source], target: Tensor, target_is_free: Mark) -> Mark:
         pinned = self._pinned.get(unit)
-        if pinned is None or not all(old is new for old, new in zip(pinned.sources, sources, strict=True)):
+        if pinned is None or pinned.sources != sources:
             pinned = self._pin(unit, sources) or self._stage(unit, sources)
         self._streams.copies_wait(target_is_free)
         pinned.last_copy = self._streams.copy(target, pinned.buffer[: unit.size])

@@ -204,8 +204,3 @@ def replace(module: nn.Module, make: Callable[[Tensor], Tensor | None]) -> None:
         made = {key: like(old, new) for key, old in distinct.items() if (new := make(old)) is not None}
     for table, name, tensor in places:
         table[name] = made.get(id(tensor), tensor)
-
-
-def read_in(module: nn.Module) -> None:
-    """Make every streamed weight a plain one."""
-    replace(module, lambda tensor: tensor.read() if isinstance(tensor, StreamedTensor) else None)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from operator import is_
 from typing import Any
 
 import torch
@@ -91,10 +90,8 @@ class Unit:
         return in_place and self._current_layouts() == self._layouts
 
     def sources(self) -> list[Source]:
+        """Sources compare by identity, so the list is equal to an earlier one until a weight is written to."""
         return [weight.cell.source for weight in self.weights]
-
-    def has_values_of(self, sources: Sequence[Source]) -> bool:
-        return all(map(is_, sources, self.sources()))
 
     def parts(self, buffer: Tensor, sources: Sequence[Source]) -> Iterator[tuple[Source, Tensor]]:
         """Each source, with its part of a buffer of this unit's bytes."""
