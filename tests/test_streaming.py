@@ -492,3 +492,19 @@ def test_a_resident_model_that_outgrows_its_budget_warns():
     model(tokens())
     with pytest.warns(HotblocksWarning, match="outgrown `memory`"):
         model.double()(tokens().double())
+
+
+def test_a_block_that_another_calls_is_reported_as_eager():
+    model, twin = with_twin(Stack(depth=DEPTH), memory="1KiB")
+    for each in (model, twin):
+        each.blocks[0].norm.register_forward_hook(lambda _, inputs, output, blocks=each.blocks: blocks[5](output))
+    with pytest.warns(HotblocksWarning):
+        assert_matches(model(tokens()), twin(tokens()))
+    reasons = {record.name: record.reason for record in hotblocks.report(model).eager}
+    assert reasons["Stack.blocks.5"] == "it was called from inside another streamed block"
+
+
+def test_strict_refuses_gradients_through_streamed_blocks():
+    model, _ = streamed(strict=True)
+    with torch.enable_grad(), pytest.raises(HotblocksError, match="while gradients are on"):
+        model(tokens())

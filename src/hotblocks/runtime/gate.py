@@ -44,7 +44,7 @@ class Gate(StandIn):
             if pager.running is self.module:  # Other code wrapped this gate, and a later plan put one round that.
                 return (self.inner or own_forward(self.module))(*args, **kwargs)
             if pager.running is not None:  # One unit is calling another, whose weights then read themselves.
-                return self._uncompiled(args, kwargs)
+                return self._uncompiled("it was called from inside another streamed block", args, kwargs)
             if pager.replan_if_changed(self):
                 return (stand_in_of(self.module) or self.inner or own_forward(self.module))(*args, **kwargs)
             if not self.is_entrance:
@@ -59,25 +59,25 @@ class Gate(StandIn):
             return (self.inner or own_forward(self.module))(*args, **kwargs)
 
         units = self.pager.units_of(self.module)
-        if not units:
+        if not units or _torch.is_being_traced():  # A runner stands aside for a tracer by itself, and says so.
             return work(0)
-        if _torch.is_being_traced():
-            return self._uncompiled(args, kwargs)
         if torch.is_grad_enabled() and _needs_gradients(units, args, kwargs):
             if self.module.training:
                 raise HotblocksError(
                     f"{self.name} cannot be trained while its weights stream, since the backward pass needs them after "
                     "their memory has been reused. Leave `memory` out, or call .eval() and use torch.no_grad()."
                 )
-            self.pager.notify(
-                self.name, f"{self.name} runs eager, and slowly, while gradients are on. Use torch.no_grad()."
+            return self._uncompiled(
+                "its weights stream, slowly, while gradients are on. Use torch.no_grad()", args, kwargs
             )
-            return self._uncompiled(args, kwargs)
         return self.pager.run(self.module, work)
 
-    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = self.inner if self.inner and not isinstance(self.inner, Runner) else own_forward(self.module)
-        return forward(*args, **kwargs)
+    def _uncompiled(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(runner := self.inner, Runner):
+            runner.session.fall_back(runner.name, type(self.module).__name__, reason)
+            return own_forward(self.module)(*args, **kwargs)
+        self.pager.notify(self.name, f"A layer of {self.name} runs without read-ahead: {reason}.")
+        return (self.inner or own_forward(self.module))(*args, **kwargs)
 
 
 def _needs_gradients(units: Sequence[Unit], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
