@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hotblocks.byte_sizes import parse_size
 from hotblocks.errors import HotblocksError
 from hotblocks.parallel.launch import check_is_rank
+from hotblocks.step_cache_settings import StepCacheSettings
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +21,7 @@ MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagrap
 SHAPES = ("auto", "dynamic", "static")
 BACKENDS = ("auto", "aoti", "inductor", "onnx", "openvino", "tensorrt", "eager")
 PARALLEL = ("context", "data")
+QUANTIZE = ("int8", "fp8", "int4")
 
 
 def _option(default: Any, description: str, *, choices: tuple[str, ...] = (), switch: bool = False) -> Any:
@@ -47,6 +49,10 @@ class Options:
         None, "Under torchrun: split each picture across the ranks, or give each its own prompts.", choices=PARALLEL
     )
     attention: str = _option("auto", "One of diffusers' attention back ends, such as flash. Default: as it was set.")
+    step_cache: StepCacheSettings | None = _option(
+        None, "Skip most of a step when little has changed: fast, faster, or a threshold such as 0.08. Lossy."
+    )
+    quantize: str | None = _option(None, "Keep the denoiser's weights in fewer bits. Lossy.", choices=QUANTIZE)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Options:
@@ -73,6 +79,8 @@ class Options:
 
             given["attention"] = str(getattr(given["attention"], "value", given["attention"]))  # of diffusers' enum
             check_name(given["attention"])
+        if "step_cache" in given:
+            given["step_cache"] = StepCacheSettings.parse(given["step_cache"])
         if "parallel" in given:
             check_is_rank(given["parallel"])
         return cls(**given)

@@ -47,6 +47,8 @@ class Report:
     bytes_moved_per_step: int = 0
     weight_wait_seconds: float = 0.0
     plan: dict[str, Any] | None = None
+    # For each denoiser, of the last picture: its settings, and how many of its calls were computed and skipped.
+    step_cache: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": 1, **asdict(self)}
@@ -76,6 +78,9 @@ class Report:
                 f"  {'weights':9}{format_size(self.peak_weight_bytes)} at the peak, "
                 f"{format_size(self.bytes_moved_per_step)} moved a step, {self.weight_wait_seconds:.2f} s of waiting"
             )
+        for name, cache in self.step_cache.items():
+            calls = cache["computed"] + cache["skipped"]
+            lines.append(f"  {'skipped':9}{name}: {cache['skipped']} of {calls} calls (step_cache={cache['settings']})")
         lines += [f"  {'note':9}{note}" for note in self.notes]
         return "\n".join(lines)
 
