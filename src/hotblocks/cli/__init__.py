@@ -9,12 +9,14 @@ from typing import Annotated
 
 import typer
 
-from hotblocks.cli import cache, cache_dit_flags
+from hotblocks.cli import cache
 from hotblocks.cli.bench import BenchCommand, bench
 from hotblocks.cli.explain import explain
-from hotblocks.cli.export import export
+from hotblocks.cli.export import ExportCommand, export
 from hotblocks.cli.generate import generate
 from hotblocks.cli.inspect import inspect
+from hotblocks.cli.job_flags import JobCommand
+from hotblocks.cli.tune import TuneCommand, tune
 from hotblocks.errors import HotblocksError, is_out_of_memory
 
 BAD_INPUT = 2
@@ -26,9 +28,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(epilog=cache_dit_flags.HELP)(generate)
+app.command(cls=JobCommand)(generate)
+app.command(cls=TuneCommand)(tune)
 app.command(cls=BenchCommand)(bench)
-app.command()(export)
+app.command(cls=ExportCommand)(export)
 app.command()(explain)
 # What follows the script is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(inspect)
@@ -57,9 +60,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except typer.TyperException as error:
         usage = getattr(getattr(error, "ctx", None), "command_path", "hotblocks")
-        refusal = cache_dit_flags.why_refused(getattr(error, "option_name", ""))
-        if refusal and usage.endswith(" generate"):
-            return _fail(refusal)
         return _fail(f"{error.format_message().rstrip('.')}. See `{usage} --help`.")
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED

@@ -1,4 +1,4 @@
-"""What the flags that `bench` borrows from other tools have in common."""
+"""What the flags that are borrowed from other tools have in common."""
 
 from __future__ import annotations
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from hotblocks.cli import cache_dit_lossy_flags
+from hotblocks.cli.borrowed import hidden
 from hotblocks.cli.layerwise import MAIN, TEXT
 from hotblocks.cli.option_flags import flag
 from hotblocks.errors import HotblocksError
@@ -15,6 +15,9 @@ HELP = """\b
 cache-dit's flags work too:
   --max-autotune  --cuda-graph  --full-graph  --disable-fuse-lora
   --parallel ulysses (which is --parallel context)  --attn (which is --attention)
+  --cache  --Fn N  --Bn N  --rdt X  --max-warmup-steps N  --max-cached-steps N
+  --mcc N  --taylorseer  --taylorseer-order N (which are --step-cache)
+  --int8  --float8  --quantize with no value (which is --quantize fp8)
   --cpu-offload  --sequential-cpu-offload  --layerwise-offload
   --layerwise-[text-]async-transfer      --layerwise-[text-]transfer-buckets N
   --layerwise-[text-]prefetch-limit      --layerwise-[text-]max-copy-streams N
@@ -24,42 +27,41 @@ cache-dit's flags work too:
 """
 
 
-def _hidden(kind: Any, *spellings: str, **limits: Any) -> Any:
-    return Annotated[kind | None, typer.Option(*spellings, hidden=True, **limits)]
-
-
 def _tuning_flags(prefix: str) -> dict[str, Any]:
     made = {}
     for name in (prefix + "async_transfer", prefix + "prefetch_limit"):
         # Text encoders inherit the main value, so their switches can also be turned off.
-        made[name] = _hidden(bool, flag(name) + f"/{flag('no_' + name)}" * (prefix == TEXT))
+        made[name] = hidden(bool, flag(name) + f"/{flag('no_' + name)}" * (prefix == TEXT))
     counts = {"transfer_buckets": 1, "max_copy_streams": 1, "persistent_buckets": 0, "persistent_bins": 1}
-    made |= {prefix + name: _hidden(int, flag(prefix + name), min=least) for name, least in counts.items()}
+    made |= {prefix + name: hidden(int, flag(prefix + name), min=least) for name, least in counts.items()}
     size = prefix + "max_inflight_prefetch_bytes"
-    return made | {size: _hidden(str, flag(size))}
+    return made | {size: hidden(str, flag(size))}
 
 
 FLAGS: dict[str, Any] = {
-    "max_autotune": _hidden(bool, "--max-autotune", "--tune"),
-    "cuda_graph": _hidden(bool, "--cuda-graph"),
-    "full_graph": _hidden(bool, "--full-graph", "--compile-full-graph"),
-    "disable_fuse_lora": _hidden(bool, "--disable-fuse-lora"),
-    "attn": _hidden(str, "--attn"),
-    "cpu_offload": _hidden(bool, "--cpu-offload", "--cpu-offload-model"),
-    "sequential_cpu_offload": _hidden(bool, "--sequential-cpu-offload"),
-    "layerwise_offload": _hidden(bool, "--layerwise-offload", "--module-layerwise-cpu-offload"),
+    "max_autotune": hidden(bool, "--max-autotune", "--tune"),
+    "cuda_graph": hidden(bool, "--cuda-graph"),
+    "full_graph": hidden(bool, "--full-graph", "--compile-full-graph"),
+    "disable_fuse_lora": hidden(bool, "--disable-fuse-lora"),
+    "attn": hidden(str, "--attn"),
+    "cpu_offload": hidden(bool, "--cpu-offload", "--cpu-offload-model"),
+    "sequential_cpu_offload": hidden(bool, "--sequential-cpu-offload"),
+    "layerwise_offload": hidden(bool, "--layerwise-offload", "--module-layerwise-cpu-offload"),
     **_tuning_flags(MAIN),
     **_tuning_flags(TEXT),
+    **cache_dit_lossy_flags.FLAGS,
 }
 
 # Patterns for whole flags, less their dashes. The first that matches gives the advice.
 _REFUSED = {
-    r"cache(-summary)?|summary|[FB]n(-compute-blocks)?|rdt|residual-diff-threshold|max-(warmup|.*cached)-steps|ws|wi"
-    r"|warmup-interval|mcc?|taylorseer.*|dmd.*|foca|steps-mask|mask-policy|scm": (
-        "hotblocks has no step cache. For fewer steps, use --steps or a lightning preset"
-    ),
-    r"q|q-.*|quantize.*|(float8|int[48]|nvfp4|svdq).*|(disable|no)-(per-.*|regional(-quantize)?)": (
-        "hotblocks does not quantise. To fit a model, use --memory"
+    "(cache-)?summary": "the report always says how many steps were skipped. Leave it out",
+    "warmup-interval|wi": "every warm-up step is computed. For fewer, lower --max-warmup-steps",
+    "dmd.*|foca": "skipped steps are extrapolated by a polynomial. Use --taylorseer",
+    "steps-mask|mask-policy|scm": "a threshold decides which steps to skip. To find one, use `hotblocks tune`",
+    "(q|quantize)-(text|controlnet).*": "--quantize is for the denoiser. To fit the other components, use --memory",
+    "(q|quantize)-verbose": "the report says what was quantised. Leave it out",
+    r"(float8|int[48]|nvfp4|svdq).*|(disable|no)-(per-.*|regional(-quantize)?)": (
+        "the formats are --quantize int8, fp8 and int4, each with one kind of scale"
     ),
     r"parallel-(vae|text.*|controlnet)": "only the denoiser is split across ranks. Leave it out",
     r"ulysses-anything|uaa": "--parallel context always takes uneven lengths and head counts. Leave it out",
@@ -78,7 +80,6 @@ _REFUSED = {
     "gen(erator)?-device": "noise is always drawn on the CPU, so that --seed means the same everywhere. Leave it out",
     "track-memory|mem": "the report has the weights' peak, and --memory sets a budget",
     "profile.*": "to measure a step, use `hotblocks bench`",
-    "config(-path)?": "give the settings as flags",
 }
 
 

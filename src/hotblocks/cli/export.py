@@ -6,11 +6,29 @@ import json
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from hotblocks.bundles.folder import check_destination
 from hotblocks.bundles.ranges import BACKENDS, check_backend, parse_ranges
 from hotblocks.cli.presets import find_preset
 from hotblocks.errors import HotblocksError
+
+_NOT_IN_A_BUNDLE = {
+    "--step-cache": "A bundle computes every step. To skip some, use `generate --step-cache` with no bundle.",
+    "--quantize": "A bundle's weights are not quantised. For fewer bits, use `generate --quantize` with no bundle.",
+}
+
+
+class ExportCommand(TyperCommand):
+    """Gives the reason for two flags of `generate` that it lacks."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            if (spelling := getattr(error, "option_name", "")) in _NOT_IN_A_BUNDLE:
+                raise HotblocksError(f"export has no {spelling}. {_NOT_IN_A_BUNDLE[spelling]}") from None
+            raise
 
 
 def _sizes(description: str) -> Any:

@@ -44,8 +44,8 @@ class Job:
     options: dict[str, Any]
     offload: Offload | None
     vae_modes: list[str]
-    warmup: int
-    repeat: int
+    warmup: int = 0
+    repeat: int = 1
 
     def plan(self, display: Display) -> tuple[Checkpoint, Plan]:
         """Downloads no weights, and reads none of the model's."""
@@ -166,7 +166,8 @@ class Job:
 
     def _say_what_was_chosen(self, pipe: Any, plan: Plan | None, display: Display) -> None:
         for note in hotblocks.report(pipe).notes:
-            display.say(note)
+            if not display.has_said(note):  # `tune` may load more than once
+                display.say(note)
         if plan is not None and plan.streams:
             peak = f"Streaming weights, with at most {format_size(plan.weight_bytes)} on {plan.device}."
             display.say(" ".join([peak, *self.equivalence_lines(plan), "--dry-run prints the plan."]))

@@ -11,7 +11,7 @@ import typer
 
 from hotblocks.options import Options
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 
 
 def flag(name: str) -> str:
@@ -22,17 +22,36 @@ def with_flags(annotations: dict[str, Any]) -> Callable[[Command], Command]:
     """Show typer these flags in place of the command's `**keywords`. One that is not given is None."""
 
     def add(command: Command) -> Command:
-        signature = inspect.signature(command, eval_str=True)
-        parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-        parameters += [
+        parameters = _parameters(command) + [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
             for name, annotation in annotations.items()
         ]
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return command
+        return _showing(command, parameters)
 
     return add
+
+
+def with_flags_of(shared: Command) -> Callable[[Command], Command]:
+    """Show typer the parameters of `shared` in place of the command's `**flags`."""
+
+    def add(command: Command) -> Command:
+        found = [each for source in (shared, command) for each in _parameters(source)]
+        # Those made from a definition stay last in --help.
+        found.sort(key=lambda each: each.kind == each.KEYWORD_ONLY)
+        return _showing(command, found)
+
+    return add
+
+
+def _parameters(command: Command) -> list[inspect.Parameter]:
+    parameters = inspect.signature(command, eval_str=True).parameters.values()
+    return [each for each in parameters if each.kind != each.VAR_KEYWORD]
+
+
+def _showing(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def with_option_flags(command: Command) -> Command:

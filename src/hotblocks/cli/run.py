@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -85,6 +86,20 @@ class Run:
             **accounts,
         }
 
+    def conditions(self) -> dict[str, Any]:
+        """What a tuned setting's quality depends on. A size that is left to the pipeline is None."""
+        name, scheduler = self.checkpoint.name, getattr(self.pipe, "scheduler", None)
+        flags = ("steps", "height", "width", "frames", "guidance_scale", "true_cfg_scale")
+        loras = [lora.to_dict()["file"] for lora in (self.lora, *self.loras) if lora]
+        return {
+            "model": os.path.realpath(name) if os.path.exists(name) else name,
+            "pipeline": self.call.name,
+            "scheduler": None if scheduler is None else type(scheduler).__name__,
+            **{flag: self.call.value(flag) for flag in flags},
+            "loras": [os.path.basename(file) for file in loras],
+            "dtype": api.report(self.pipe).dtype,
+        }
+
     def _seed(self, team: Team) -> int:
         return team.share(self.call.given.get("seed", secrets.randbelow(2**32)))[0]
 
@@ -156,6 +171,8 @@ class Run:
             "vae": [
                 mode for mode in ("tiling", "slicing") if getattr(getattr(pipe, "vae", None), f"use_{mode}", False)
             ],
+            "step_cache": job.options.get("step_cache"),
+            "quantize": job.options.get("quantize"),
             "options": job.options,
             "offload": job.offload and job.offload.given,
             "versions": {package: version(package) for package in ("hotblocks", "diffusers", "torch")},

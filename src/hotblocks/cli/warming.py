@@ -5,13 +5,14 @@ from __future__ import annotations
 import gc
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hotblocks.cli.presets import Preset, find_preset
 from hotblocks.cli.progress import Display
 from hotblocks.errors import HotblocksError
 from hotblocks.options import Options
+from hotblocks.tuning.trials import skipping_at_once
 
 if TYPE_CHECKING:
     from hotblocks.cli.call import Call
@@ -55,6 +56,8 @@ class Warming:
             raise HotblocksError(
                 f"{name} adds a LoRA, which `warm` does not load. Run `hotblocks generate {name}` once."
             )
+        if options.step_cache and options.step_cache.threshold:  # A UNet's skipped step is a graph of its own.
+            options = replace(options, step_cache=skipping_at_once(options.step_cache))
         return cls(name if preset is None else model_path or preset.model, revision, preset, options, batch)
 
     def run(self, sizes: dict[str, dict[str, int]]) -> dict[str, Report]:
@@ -101,7 +104,8 @@ class Warming:
             raise HotblocksError(f"{bare.name} makes no video. Leave the frames out of the size.")
         # Image-to-image runs only this fraction of the steps.
         strength = getattr(bare.accepted.get("strength"), "default", None)
-        steps = math.ceil(_STEPS / strength) if isinstance(strength, float) and strength > 0 else _STEPS
+        steps = _STEPS + bool(self.options.step_cache)
+        steps = math.ceil(steps / strength) if isinstance(strength, float) and strength > 0 else steps
         wanted: dict[str, Any] = {"prompt": _PROMPT, "steps": steps, **size}
         flags = {"batch": self.batch, **{name: value for name, value in wanted.items() if name in takes}}
         if "image" in takes and (

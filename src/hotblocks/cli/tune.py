@@ -1,0 +1,170 @@
+"""`hotblocks tune`."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import replace
+from importlib.metadata import version
+from itertools import count
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hotblocks.cli.job_flags import JobCommand, job_flags, number, read_job
+from hotblocks.cli.option_flags import flag, with_flags_of
+from hotblocks.errors import HotblocksError
+from hotblocks.tuning.figures import check_matplotlib
+from hotblocks.tuning.settings_file import SettingsFile
+
+if TYPE_CHECKING:
+    from hotblocks.cli.job import Job
+    from hotblocks.cli.progress import Display
+    from hotblocks.cli.studio import Studio
+    from hotblocks.tuning.outcome import Outcome
+    from hotblocks.tuning.trials import Setting, Shot
+
+_LOSSY = ("step_cache", "quantize")
+_MOST_PROMPTS = 100
+_LEAST_PICTURES = 4
+_USUAL_SHARE = 0.5  # of the exact run's time, for a trial
+_NO_USE = {
+    "parallel": "tune on one device, and give its settings to `generate --parallel`",
+    "bundle": "a bundle can neither skip layers nor be quantised. Leave it out",
+}
+_HELP = {
+    "seed": "The first of the seeds, which count up. Default: 0.",
+    "prompts": f"A prompt on each line, up to {_MOST_PROMPTS}. Every trial makes them all.",
+    "step_cache": "Also measure this setting. The search keeps all of it but the threshold.",
+    "quantize": "Also try these weights: int8, fp8 or int4. The reference stays exact.",
+}
+
+
+class TuneCommand(JobCommand):
+    """Some of the flags of `generate` mean a little else here."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for parameter in self.params:
+            if parameter.name in _NO_USE:
+                parameter.hidden = True  # type: ignore[attr-defined]
+            elif parameter.name in _HELP:
+                parameter.help = _HELP[parameter.name]  # type: ignore[attr-defined]
+
+
+@with_flags_of(job_flags)
+def tune(
+    min_psnr: Annotated[float, number(1, 100, "The quality to keep, in dB against the exact pictures.")] = 35.0,
+    trials: Annotated[int, number(6, 100, "The most settings to try before confirming.")] = 14,
+    search_seeds: Annotated[
+        int | None, number(1, 100, f"For each prompt. Default: enough for {_LEAST_PICTURES} pictures in all.")
+    ] = None,
+    confirm_seeds: Annotated[
+        int | None, number(1, 100, "Fresh ones for each prompt. Default: as many, and enough for two calls.")
+    ] = None,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FOLDER", help="For the settings, the plot and the contact sheet.")
+    ] = "tuned/",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+    **flags: Any,
+) -> None:
+    """Find the fastest settings that keep a quality, for `generate --config`.
+
+    It compares the step cache, a fixed interval and fewer steps with the exact pictures, on your prompts and this
+    machine. Then it confirms the best on seeds that it did not search on.
+    """
+    from hotblocks.cli.progress import Display
+    from hotblocks.cli.studio import Studio
+    from hotblocks.tuning.outcome import checked_folder
+    from hotblocks.tuning.trials import Setting
+
+    for name in _NO_USE:
+        if flags[name] is not None:
+            raise HotblocksError(f"tune has no use for {flag(name)}: {_NO_USE[name]}.")
+    job, lines = read_job(flags)
+    prompts = list(dict.fromkeys(line.text for line in lines))
+    if len(prompts) > _MOST_PROMPTS:
+        raise HotblocksError(f"Every trial would make all {len(prompts):,} of --prompts. Give a few typical ones.")
+    folder = checked_folder(output, overwrite=overwrite)
+    check_matplotlib()
+
+    display, asked = Display(), Setting(*map(job.options.get, _LOSSY))
+    job = replace(job, options={name: value for name, value in job.options.items() if name not in _LOSSY})
+    with display.catching_warnings():
+        with Studio(job, display) as studio:
+            shots = _Shots(job, studio, prompts, search_seeds, confirm_seeds)
+            outcome = _tune(job, studio, shots, asked, min_psnr, trials, display)
+        files = outcome.write(folder, overwrite=overwrite)
+    if as_json:
+        print(json.dumps({**outcome.to_dict(), "files": list(map(str, files))}))
+    else:
+        print(outcome, *files, sep="\n")
+
+
+class _Shots:
+    """Calls of the pipeline, each with a seed that no other has."""
+
+    def __init__(self, job: Job, studio: Studio, prompts: list[str], search: int | None, confirm: int | None) -> None:
+        call = studio.run.call
+        if "seed" not in call.parameter_of:
+            raise HotblocksError(f"{call.name} takes no seed, so its pictures cannot be compared. Tune another model.")
+        self._prompts = prompts or [call.given.get("prompt")]
+        self._seeds = count(job.flags["seed"] or 0)
+        self._search = search or math.ceil(_LEAST_PICTURES / len(self._prompts) / (call.value("batch") or 1))
+        self._confirm = confirm or max(self._search, math.ceil(2 / len(self._prompts)))
+        self.confirming_calls = self._confirm * len(self._prompts)
+        self.for_search = self._draw(self._search)
+
+    def fresh(self) -> list[Shot]:
+        return self._draw(self._confirm)
+
+    def _draw(self, seeds: int) -> list[Shot]:
+        from hotblocks.tuning.trials import Shot
+
+        return [Shot(prompt, next(self._seeds) % 2**64) for _ in range(seeds) for prompt in self._prompts]
+
+
+def _tune(
+    job: Job, studio: Studio, shots: _Shots, asked: Setting, bar: float, trials: int, display: Display
+) -> Outcome:
+    from hotblocks import api
+    from hotblocks.tuning.confirming import confirm
+    from hotblocks.tuning.outcome import Outcome
+    from hotblocks.tuning.search import QUANTISED_TRIALS, Scope, Search
+    from hotblocks.tuning.trials import EXACT, Setting
+
+    scope = Scope(trials, studio.steps, studio.least_steps(), asked.step_cache, asked.quantize)
+    most, calls = trials + bool(asked.step_cache) + QUANTISED_TRIALS * bool(asked.quantize), len(shots.for_search)
+    display.say(
+        f"Making the exact pictures, then up to {most} trials, each in {calls} call{'s' * (calls > 1)}. "
+        f"Confirming takes {shots.confirming_calls} more, both exact and tuned."
+    )
+    search = Search(studio.make, shots.for_search, scope, display.say)
+    first = search.exact[shots.for_search[0]]
+    seconds = sum(made.seconds for made in search.exact.values()) / calls
+    to_come = seconds * (_USUAL_SHARE * most * calls + (1 + _USUAL_SHARE) * shots.confirming_calls)
+    display.say(f"An exact call takes {seconds:.1f} s, so expect about {_duration(to_come)}, apart from compiling.")
+
+    shape = first.pixels.shape
+    tuned_for = {
+        **studio.run.conditions(),
+        "batch": shape[0],
+        "height": shape[-3],
+        "width": shape[-2],
+        "frames": shape[1] if len(shape) == 5 else None,
+        "device": api.report(studio.run.pipe).device,
+        "versions": {package: version(package) for package in ("hotblocks", "diffusers", "torch")},
+    }
+    search.explore(bar)
+    given = [trial for trial in search.trials if trial.setting == Setting(asked.step_cache)]
+    verdict = confirm(search, bar, studio.make, shots.fresh, display.say, beside=given)
+    chosen = verdict.chosen.setting if verdict.chosen else EXACT
+    settings = SettingsFile(chosen.steps or studio.steps, job.scheduler, chosen.step_cache, chosen.quantize, tuned_for)
+    return Outcome(bar, settings, shots.for_search, search.trials, verdict)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"

@@ -1,0 +1,1 @@
+"""`hotblocks tune`: the search for lossy settings, and its files. Nothing here imports torch."""
