@@ -44,7 +44,9 @@ class StepCacheSettings:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def __str__(self) -> str:
-        return ",".join(str(value) if name == "threshold" else f"{name}={value}" for name, value in self.given().items())
+        return ",".join(
+            str(value) if name == "threshold" else f"{name}={value}" for name, value in self.given().items()
+        )
 
 
 def _split(text: str) -> dict[str, str]:

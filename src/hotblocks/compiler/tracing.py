@@ -92,6 +92,8 @@ def _inline_constants(program: torch.export.ExportedProgram) -> fx.GraphModule:
     module, graph = program.graph_module, program.graph
     for node in graph.find_nodes(op="call_function", target=_torch.ASSERT_METADATA):
         graph.erase_node(node)
+    # Export keeps unused attention, since that could draw random numbers. A block that does so is never compiled.
+    graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
     last_input = graph.find_nodes(op="placeholder")[-1]
     for node, constant in _constants(program):
         module.register_buffer(node.name, constant)

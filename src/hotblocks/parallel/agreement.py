@@ -12,7 +12,7 @@ from torch import Tensor
 from hotblocks._torch import pytree
 from hotblocks.compiler.call import as_real
 from hotblocks.errors import HotblocksError
-from hotblocks.parallel.ranks import Ranks
+from hotblocks.parallel.ranks import Ranks, explaining_lost_contact, join
 from hotblocks.parallel.ulysses import GROSS_DIFFERENCE, relative_difference
 
 
@@ -25,6 +25,14 @@ def agreed(ranks: Ranks, arguments: Any) -> Any:
     differences = (relative_difference(as_real(tensors[key]), as_real(first[key])) for key in tensors)
     _check_same(ranks, ranks.rank > 0 and any(difference > GROSS_DIFFERENCE for difference in differences))
     return pytree.tree_unflatten([first.get(id(leaf), leaf) for leaf in leaves], structure)
+
+
+def sum_over_ranks(numbers: list[float]) -> list[float]:
+    """The same on every rank, to the last bit."""
+    total = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    with explaining_lost_contact():
+        dist.all_reduce(total, group=join().group)
+    return total.tolist()
 
 
 def _outline(leaf: Any) -> Any:

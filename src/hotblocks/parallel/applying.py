@@ -70,7 +70,10 @@ def install(model: nn.Module, session: Session, *, tells: bool) -> None:
     if options.parallel and tells and not launch.has_others():
         session.notify(f'There is only one rank, so parallel="{options.parallel}" has nothing to share out.')
     if _is_split(model, options):
+        from hotblocks.parallel.agreement import sum_over_ranks
+
         sys.modules[_CONTEXT].install(model)
+        session.sum_over_ranks = sum_over_ranks
         session.note(
             f"{session.name}: its tokens are split across {launch.world_size()} ranks, which rules out CUDA graphs."
         )

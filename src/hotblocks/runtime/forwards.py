@@ -33,12 +33,22 @@ class StandIn:
         raise NotImplementedError
 
 
+class Envelope(StandIn):
+    """Stays round a module's other stand-ins, which come and go inside it as they do inside a hook."""
+
+    inner: Callable[..., Any]
+
+
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     return type(module).forward.__get__(module)
 
 
 def stand_in_of(module: nn.Module) -> StandIn | None:
     return next((table[key] for table, key in _slots(module) if isinstance(table[key], StandIn)), None)
+
+
+def envelope_of(module: nn.Module) -> Envelope | None:
+    return next((table[key] for table, key in _outer_slots(module) if isinstance(table[key], Envelope)), None)
 
 
 def is_replaced(module: nn.Module) -> bool:
@@ -64,18 +74,29 @@ def put_outermost(stand_in: StandIn) -> None:
     stand_in.inner, vars(stand_in.module)["forward"] = stand_in.module.forward, stand_in
 
 
+def put_round(envelope: Envelope) -> None:
+    envelope.inner = own_forward(envelope.module)
+    if not put_innermost(envelope):
+        put_outermost(envelope)
+
+
 def remove(model: nn.Module, kind: type[StandIn] = StandIn) -> None:
     """Take every stand-in of a kind out of a model."""
     for module in model.modules():
-        for table, key in _slots(module):
+        for table, key in (*_slots(module), *_outer_slots(module)):
             while isinstance(found := table.get(key), kind):
-                if found.inner is None and table is vars(module) and key == "forward":
+                if found.inner in (None, own_forward(module)) and table is vars(module) and key == "forward":
                     del table[key]
                 else:
                     table[key] = found.inner or own_forward(module)
 
 
 def _slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    slots = _outer_slots(module)
+    return [(vars(table[key]), "inner") if isinstance(table[key], Envelope) else (table, key) for table, key in slots]
+
+
+def _outer_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where a module's `forward` can be: on it, or wherever accelerate's and diffusers' hooks keep what they wrap."""
     slots = [(vars(module), "forward"), (vars(module), "_old_forward")]
     for link in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from torch import nn
 
-from hotblocks import _torch, attention, survey
+from hotblocks import _torch, survey
 from hotblocks.options import Options
-from hotblocks.runtime import forwards, tiling
-from hotblocks.runtime.kernel_runner import KernelRunner
-from hotblocks.runtime.runner import Runner
+from hotblocks.runtime import forwards, step_cache, tiling
+from hotblocks.runtime.kernel_runner import runner_kind_for
 from hotblocks.runtime.session import Session
 
 
@@ -30,16 +29,21 @@ def install(model: nn.Module, name: str, options: Options, *, cut: bool) -> Sess
 def place_runners(model: nn.Module, session: Session, *, cut: bool) -> None:
     """`cut` is for a model that streams."""
     forwards.remove(model)
-    name, session.is_cut, session.not_called, session.installation = session.name, cut, {}, object()
+    session.is_cut, session.not_called, session.installation = cut, {}, object()
     session.families.clear()
-    if not session.options.compile or session.options.bundle is not None:
-        return
+    if session.options.compile and session.options.bundle is None:
+        _put_runners(model, session, cut=cut)
+    step_cache.install(model, session)
+
+
+def _put_runners(model: nn.Module, session: Session, *, cut: bool) -> None:
+    name = session.name
     # Inside a wrapper round the whole model, as accelerate's mixed precision adds, or among FSDP's hooks on its blocks.
     by_blocks = cut or forwards.is_replaced(model) or any(map(survey.is_sharded, model.modules()))
     regions = survey.streamed_regions(model) if by_blocks else survey.find_regions(model)
     for region in regions:
         symbolic = {"dynamic": True, "static": False}.get(session.options.shapes, region.symbolic)
-        kind = Runner if attention.torch_kernel_of(region.module) is None else KernelRunner
+        kind = (not region.path and step_cache.runner_kind(model, session.options)) or runner_kind_for(region.module)
         runner = kind(region.module, f"{name}.{region.path}".rstrip("."), symbolic, session)
         if not forwards.put_innermost(runner):
             del session.not_called[runner.name]

@@ -9,16 +9,18 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.attention import sdpa_kernel
 
 from hotblocks import attention
 from hotblocks.runtime.runner import Runner
 
 
-class KernelRunner(Runner):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return KernelRunner, *super().__reduce__()[1:]
+def runner_kind_for(block: nn.Module) -> type[Runner]:
+    return Runner if attention.torch_kernel_of(block) is None else KernelRunner
 
+
+class KernelRunner(Runner):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Read at each call, since the user may choose again.
         if torch.compiler.is_dynamo_compiling() or (kernel := attention.torch_kernel_of(self.module)) is None:

@@ -54,7 +54,7 @@ class Runner(StandIn):
         session.families.add(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.module, self.name, self.symbolic, self.session)
+        return type(self), (self.module, self.name, self.symbolic, self.session)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # An outer torch.compile, export or transform cannot see into compiled code, so it gets the block's own.

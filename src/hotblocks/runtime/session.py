@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # On a GPU, these modes mean CUDA graphs, which are ours to capture. What is left of each is for the back end.
 _GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+_COPIED = ("name", "pager", "is_cut", "sum_over_ranks")
 
 
 class Session:
@@ -41,6 +42,8 @@ class Session:
         """Start afresh with new options. Graphs stay, and serve again where the options leave them valid."""
         self.options = options
         self.pager: Pager | None = None
+        self.pipeline: Callable[[], Any] | None = None  # a weak reference to the one that it was optimised in
+        self.sum_over_ranks: Callable[[list[float]], list[float]] | None = None  # if they share each call
         self.is_cut = False  # whether its regions are those of a model that streams
         self.compile_mode = _GRAPH_MODES.get(options.mode, options.mode)
         self.notes: dict[str, None] = {}
@@ -57,7 +60,7 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a model finds its graphs in the store again.
-        return Session, (self.options,), {"name": self.name, "pager": self.pager, "is_cut": self.is_cut}
+        return Session, (self.options,), {name: getattr(self, name) for name in _COPIED}
 
     def uses_cuda_graphs(self, device: torch.device) -> bool:
         if device.type in GRAPH_POOLS:
@@ -88,6 +91,9 @@ class Session:
     def fall_back_for_replaced_forward(self, name: str, module: nn.Module) -> None:
         reason = "its `forward` was replaced by other code. Override it in a subclass instead"
         self.fall_back(name, type(module).__name__, reason)
+
+    def has_run_eager(self, name: str) -> bool:
+        return any(name in names for names in self._eager.values())
 
     def note_share(self, name: str, model: nn.Module, regions: Sequence[survey.Region]) -> None:
         share = survey.count_weights(region.module for region in regions) / max(survey.count_weights([model]), 1)

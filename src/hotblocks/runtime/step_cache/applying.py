@@ -1,0 +1,109 @@
+"""What the `step_cache` option does to a model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from hotblocks import survey
+from hotblocks.errors import HotblocksError
+from hotblocks.options import Options
+from hotblocks.runtime import forwards
+from hotblocks.runtime.runner import Runner
+from hotblocks.runtime.session import Session
+from hotblocks.runtime.step_cache.cache import Policy, StepCache
+from hotblocks.runtime.step_cache.entrance import TIMESTEP_NAMES, Entrance, timestep_name
+from hotblocks.runtime.step_cache.unets import TappedRunner, deep_layers
+from hotblocks.runtime.step_cache.walks import Bypass, DeepWalk, Walk
+from hotblocks.step_cache_settings import StepCacheSettings
+
+# A UNet's were measured on the trained DDPM model. No trained stack has been measured: those are in the range that
+# other first-block caches recommend.
+_UNET = {
+    "fast": Policy(0.1, warmup_steps=2, order=1, max_in_a_row=3),
+    "faster": Policy(0.2, warmup_steps=2, order=1, max_in_a_row=5),
+}
+_STACK = {
+    "fast": Policy(0.08, warmup_steps=3, order=1, max_in_a_row=3),
+    "faster": Policy(0.16, warmup_steps=3, order=1, max_in_a_row=5),
+}
+# Of the weights in blocks. Smaller stacks refine the prompt or embed the picture, and say little about a step.
+_LEAST_STACK_SHARE = 0.1
+
+
+def check(denoisers: Mapping[str, nn.Module], options: Options) -> None:
+    if (settings := options.step_cache) is None or settings.threshold == 0:
+        return
+    if options.bundle is not None:
+        raise HotblocksError("A bundle's graphs cannot skip layers. Leave `bundle` or `step_cache` out.")
+    reasons = {name: _why_not(model, settings) for name, model in denoisers.items()}
+    if all(reasons.values()):
+        name, reason = next(iter(reasons.items()))
+        raise HotblocksError(f"step_cache cannot be used for {name}: {reason}.")
+
+
+def runner_kind(model: nn.Module, options: Options) -> type[Runner] | None:
+    """For a model that is compiled whole, if the cache needs one of its own."""
+    settings = options.step_cache
+    return TappedRunner if settings and settings.threshold and not _why_not(model, settings) else None
+
+
+def install(model: nn.Module, session: Session) -> None:
+    """After its runners are in place."""
+    if (settings := session.options.step_cache) is None:
+        return
+    if reason := _why_not(model, settings):
+        session.note(f"The step cache leaves {session.name} alone: {reason}.")
+        return
+    deep = deep_layers(model)
+    cache = StepCache(session, settings, _policy(settings, is_unet=bool(deep)))
+    if deep and (settings.first_blocks not in (None, 1) or settings.last_blocks):
+        session.notify("first_blocks and last_blocks are for a stack of blocks. A UNet always skips its deep layers.")
+    if not cache.is_off and not isinstance(forwards.stand_in_of(model), TappedRunner):
+        blocks = dict.fromkeys(deep, "") or _stacked_blocks(model)
+        for block, stack in blocks.items():
+            forwards.put_round(Bypass(block, cache, DeepWalk if deep else Walk, stack, len(blocks)))
+    forwards.put_round(Entrance(model, cache, decides=bool(deep)))
+
+
+def record_of(model: nn.Module) -> dict[str, Any] | None:
+    entrance = forwards.envelope_of(model)
+    return entrance.cache.record() if isinstance(entrance, Entrance) else None
+
+
+def _why_not(model: nn.Module, settings: StepCacheSettings) -> str | None:
+    if timestep_name(model) is None:
+        return f"its `forward` has no argument that tells steps apart, named one of {', '.join(TIMESTEP_NAMES)}"
+    if deep_layers(model):
+        return None
+    count, policy = len(_stacked_blocks(model)), _policy(settings, is_unet=False)
+    if not count:
+        return "it is neither a stack of blocks nor a UNet whose last up block has two resnets or more"
+    if count <= policy.first_blocks + policy.last_blocks:
+        return f"first_blocks and last_blocks leave none of its {count} blocks to skip"
+    return None
+
+
+def _stacked_blocks(model: nn.Module) -> dict[nn.Module, str]:
+    """Each with the path of its stack."""
+    stacks = defaultdict(list)
+    for region in survey.find_regions(model):
+        if region.path and not survey.is_autoencoder(model):
+            stacks[region.path.rpartition(".")[0]].append(region.module)
+    sizes = {path: survey.count_weights(blocks) for path, blocks in stacks.items()}
+    least = _LEAST_STACK_SHARE * sum(sizes.values())
+    return {block: path for path, blocks in stacks.items() if sizes[path] >= least for block in blocks}
+
+
+def _policy(settings: StepCacheSettings, *, is_unet: bool) -> Policy:
+    presets, given = _UNET if is_unet else _STACK, settings.given()
+    if is_unet:
+        given = {name: value for name, value in given.items() if not name.endswith("_blocks")}
+    if isinstance(settings.threshold, str):
+        preset = presets[given.pop("threshold")]
+        return replace(preset, **given)
+    return replace(presets["fast"], **{"max_in_a_row": None, **given})

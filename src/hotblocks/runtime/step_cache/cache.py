@@ -1,0 +1,152 @@
+"""One denoiser's step cache: what it remembers of each guidance branch, and when it skips."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotblocks.runtime.session import Session
+from hotblocks.runtime.step_cache.clock import Clock
+from hotblocks.step_cache_settings import StepCacheSettings
+
+# Guidance needs three or four. A pipeline that calls its model for each tile of a panorama would have hundreds.
+MOST_BRANCHES = 16
+COMPUTED, SKIPPED = "#", "."
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The settings, with nothing left open."""
+
+    threshold: float
+    warmup_steps: int
+    order: int
+    max_in_a_row: int | None = None
+    max_skipped: int | None = None
+    first_blocks: int = 1
+    last_blocks: int = 0
+
+
+@dataclass
+class Branch:
+    shapes: list[Any]  # of the model's arguments
+    prompt: Any
+    probe: Tensor | None = None  # at the last computed step
+    memory: Any = None  # what the way of skipping keeps
+    computed: int = 0
+    in_a_row: int = 0
+
+    def continues(self, shapes: list[Any], prompt: Any) -> bool:
+        if shapes != self.shapes:
+            return False
+        return prompt is self.prompt or not isinstance(prompt, Tensor) or torch.equal(prompt, self.prompt)
+
+
+@dataclass
+class Picture:
+    clock: Clock
+    branches: dict[int, Branch] = field(default_factory=dict)
+    patterns: dict[int, str] = field(default_factory=dict)  # a mark for each call of each branch
+    uncached: int = 0  # calls in none of those
+
+
+class Turn:
+    """One call of the model."""
+
+    def __init__(self, cache: StepCache, branch: Branch, step: int, may_skip: bool) -> None:
+        self.cache, self.branch, self.step, self._may_skip = cache, branch, step, may_skip
+        self.skips = False
+        self.walk: Any = None  # what the way of skipping needs during the call
+
+    def decide(self, probe: Tensor) -> bool:
+        """Whether to skip, by how far `probe` is from what it was at the last computed step. It may keep `probe`."""
+        last = self.branch.probe
+        can_skip = self._may_skip and last is not None and last.shape == probe.shape
+        change = size = 0.0
+        if last is not None and can_skip:
+            sums = [torch.linalg.vector_norm(each, 1, dtype=_wide(each)) for each in (probe - last, last)]
+            change, size = torch.stack(sums).tolist()
+        objections, change, size = self.cache.total([float(not can_skip), change, size])
+        self.skips = not objections and change < self.cache.policy.threshold * size
+        if not self.skips:
+            self.branch.probe = probe
+        return self.skips
+
+
+class _PerThread(threading.local):
+    picture: Picture | None = None
+    turn: Turn | None = None
+
+
+class StepCache:
+    def __init__(self, session: Session, settings: StepCacheSettings, policy: Policy) -> None:
+        self.session, self.settings, self.policy = session, settings, policy
+        self.current = _PerThread()
+        self.latest: Picture | None = None
+        self.is_off = policy.threshold == 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepCache, (self.session, self.settings, self.policy)
+
+    def run(self, call: Callable[[Turn | None], Any], timestep: float, shapes: list[Any], prompt: Any) -> Any:
+        """`call` runs the model, and returns whether what it skipped is sound, with the result."""
+        pipeline = self.session.pipeline and self.session.pipeline()
+        scheduler = getattr(pipeline, "scheduler", None)
+        picture = self.current.picture
+        if picture is None or not picture.clock.advance(scheduler, timestep):
+            picture = self.current.picture = self.latest = Picture(Clock(scheduler, timestep))
+        index = picture.clock.branch
+        if index == MOST_BRANCHES:
+            self.session.notify(f"The step cache leaves all but the first {MOST_BRANCHES} calls of a step alone.")
+        if self.is_off or index >= MOST_BRANCHES:
+            picture.uncached += 1
+            return call(None)[1]
+        # Taken out for the length of the call, so that one which is interrupted leaves nothing half written.
+        branch, pattern = picture.branches.pop(index, None), picture.patterns.get(index, "")
+        if branch is None or not branch.continues(shapes, prompt):
+            branch = Branch(shapes, prompt)
+        turn = Turn(self, branch, picture.clock.step, self._allows_skipping(branch, pattern))
+        is_sound, result = call(turn)
+        if turn.skips and self.total([float(not is_sound)])[0]:
+            branch = Branch(shapes, prompt)
+            turn = Turn(self, branch, picture.clock.step, may_skip=False)
+            result = call(turn)[1]
+        branch.computed += not turn.skips
+        branch.in_a_row = branch.in_a_row + 1 if turn.skips else 0
+        picture.patterns[index] = pattern + (SKIPPED if turn.skips else COMPUTED)
+        if not (self.is_off or picture.clock.is_last_step(scheduler)):  # Decoding needs the memory next.
+            picture.branches[index] = branch
+        return result
+
+    def total(self, numbers: list[float]) -> list[float]:
+        """Over the ranks that share this picture. One that decided otherwise would leave the rest waiting."""
+        return self.session.sum_over_ranks(numbers) if self.session.sum_over_ranks else numbers
+
+    def turn_off(self, reason: str) -> None:
+        self.is_off = True
+        if self.current.picture:
+            self.current.picture.branches.clear()
+        self.session.notify(f"The step cache is off for {self.session.name}: {reason}.")
+
+    def record(self) -> dict[str, Any]:
+        patterns = list(self.latest.patterns.values()) if self.latest else []
+        marks, uncached = "".join(patterns), self.latest.uncached if self.latest else 0
+        counts = {"computed": marks.count(COMPUTED) + uncached, "skipped": marks.count(SKIPPED)}
+        return {"settings": str(self.settings), **counts, "pattern": patterns}
+
+    def _allows_skipping(self, branch: Branch, pattern: str) -> bool:
+        policy = self.policy
+        return (
+            branch.computed >= policy.warmup_steps
+            and (policy.max_in_a_row is None or branch.in_a_row < policy.max_in_a_row)
+            and (policy.max_skipped is None or pattern.count(SKIPPED) < policy.max_skipped)
+        )
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

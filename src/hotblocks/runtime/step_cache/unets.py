@@ -1,0 +1,108 @@
+"""A UNet's deep layers are all that lie between its first convolution and its last resnet.
+
+One that is compiled whole gets two graphs: the whole model, which also returns the deep layers' result, and the few
+layers round them, which are given it. Both are traced from the model's own `forward`.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotblocks import _torch
+from hotblocks._torch import pytree
+from hotblocks.runtime.forwards import envelope_of
+from hotblocks.runtime.kernel_runner import runner_kind_for
+from hotblocks.runtime.runner import Runner
+from hotblocks.runtime.step_cache.entrance import Entrance
+from hotblocks.runtime.step_cache.history import History
+
+
+def deep_layers(model: nn.Module) -> list[nn.Module]:
+    """Empty if it is not laid out as diffusers' UNets are."""
+    if not hasattr(model, "down_blocks") or not (lists := _last_lists(model)):
+        return []
+    down, up = model.get_submodule("down_blocks"), model.get_submodule("up_blocks")
+    whole = [*down.children(), getattr(model, "mid_block", None), *list(up.children())[:-1]]
+    return [*filter(None, whole), *(member for members in lists.values() for member in members[:-1])]
+
+
+def _last_lists(model: nn.Module) -> dict[str, nn.ModuleList]:
+    """The last up block's resnets, and the attention or motion layers that take turns with them, by path."""
+    up = getattr(model, "up_blocks", None)
+    if not isinstance(up, nn.ModuleList) or not up or len(getattr(up[-1], "resnets", ())) < 2:
+        return {}
+    return {
+        f"up_blocks.{len(up) - 1}.{name}": members
+        for name, members in up[-1].named_children()
+        if isinstance(members, nn.ModuleList) and len(members) == len(up[-1].resnets)
+    }
+
+
+class _Tap(nn.Module):
+    """Notes a layer's result, or gives another in its place. Tracing then drops all that only led up to it."""
+
+    def __init__(self, layer: nn.Module, seen: list[Tensor], instead: Tensor | None) -> None:
+        super().__init__()
+        self.layer, self.seen, self.instead = layer, seen, instead
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.layer(*args, **kwargs)
+        if self.instead is not None:
+            return pytree.tree_map_only(Tensor, lambda _: self.instead, result)
+        self.seen[:] = pytree.tree_leaves(result)[:1]
+        return result
+
+
+def _with_taps(model: nn.Module, seen: list[Tensor], instead: Tensor | None) -> nn.Module:
+    """A copy. Whichever of the tapped layers runs last has the deep layers' result."""
+    copy = _torch.shallow_copy(model)
+    for path, members in _last_lists(model).items():
+        parent = copy
+        for name in path.split("."):
+            table = _torch.child_table(parent)
+            parent = table[name] = _torch.shallow_copy(parent.get_submodule(name))
+        _torch.child_table(parent)[str(len(members) - 2)] = _Tap(members[-2], seen, instead)
+    return copy
+
+
+@functools.cache
+def _tapped_class(kind: type[nn.Module]) -> type[nn.Module]:
+    @functools.wraps(kind.forward)
+    def forward(self: nn.Module, *args: Any, deep_features: Tensor | None = None, **kwargs: Any) -> Any:
+        seen: list[Tensor] = []
+        result = kind.forward(_with_taps(self, seen, deep_features), *args, **kwargs)
+        return (result, *seen) if deep_features is None else result
+
+    return type(kind.__name__, (kind,), {"forward": forward, "__module__": __name__})
+
+
+class TappedRunner(Runner):
+    """Outside a picture's steps, as in training, it is the model's plain runner."""
+
+    @functools.cached_property
+    def _runners(self) -> list[Runner]:
+        # The same attributes under another class, so that it sees every change to the model.
+        alias = object.__new__(_tapped_class(type(self.module)))
+        object.__setattr__(alias, "__dict__", vars(self.module))
+        names = (self.name, f"{self.name} without its deep layers")
+        return [runner_kind_for(alias)(alias, name, self.symbolic, self.session) for name in names]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        entrance = None if torch.compiler.is_dynamo_compiling() else envelope_of(self.module)
+        if not isinstance(entrance, Entrance) or (turn := entrance.cache.current.turn) is None:
+            return super().__call__(*args, **kwargs)
+        runner, branch = self._runners[turn.skips], turn.branch
+        runner.place = self.place
+        if turn.skips:
+            result = runner(*args, **kwargs, deep_features=branch.memory.predict(turn.step))
+        else:
+            result, features = runner(*args, **kwargs)
+            branch.memory = branch.memory or History(turn.cache.policy.order)
+            branch.memory.add(turn.step, features)
+        if self.session.has_run_eager(runner.name):
+            turn.cache.turn_off("its graphs did not compile. With compile=False, the cache works in eager")
+        return result

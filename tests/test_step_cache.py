@@ -1,0 +1,360 @@
+import copy
+import itertools
+import pickle
+
+import pytest
+import tiny_pipelines
+import torch
+from every_model import RECIPES
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from toy_models import assert_matches
+
+import hotblocks
+from hotblocks import HotblocksError, HotblocksWarning
+from hotblocks.runtime.step_cache.history import History
+from hotblocks.step_cache_settings import StepCacheSettings
+
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")]
+
+ALWAYS = 1e9
+EVERY_OTHER = {"threshold": ALWAYS, "warmup_steps": 2, "max_in_a_row": 1}
+
+
+def picture(name, pipe, **keywords):
+    keywords = tiny_pipelines.call_kwargs(name, **{"num_inference_steps": 6, **keywords})
+    return torch.as_tensor(tiny_pipelines.pixels(pipe(**keywords)))
+
+
+def pattern(model):
+    (record,) = hotblocks.report(model).step_cache.values()
+    return record["pattern"]
+
+
+@pytest.mark.parametrize(("name", "branches"), [("ddpm", 1), ("sd", 1), ("flux", 1), ("wan", 2)])
+def test_compiled_skips_as_eager_does_and_each_picture_starts_afresh(name, branches):
+    pipe = tiny_pipelines.build(name)
+    exact = picture(name, pipe)
+    hotblocks.optimize(pipe, compile=False, step_cache=EVERY_OTHER)
+    eager = picture(name, pipe)
+    assert pattern(pipe) == ["##.#.#"] * branches
+    assert not torch.equal(eager, exact)
+    hotblocks.optimize(pipe, backend="eager", strict=True, step_cache=EVERY_OTHER)
+    assert_matches(first := picture(name, pipe), eager)
+    assert pattern(pipe) == ["##.#.#"] * branches
+    picture(name, pipe, seed=1)
+    assert torch.equal(picture(name, pipe), first)
+    assert torch.equal(picture(name, hotblocks.restore(pipe)), exact)
+
+
+@pytest.mark.parametrize("name", ["ddpm", "flux"])
+def test_zero_skips_nothing(name):
+    pipe = tiny_pipelines.build(name)
+    exact = picture(name, pipe)
+    assert torch.equal(picture(name, hotblocks.optimize(pipe, compile=False, step_cache=0)), exact)
+    (record,) = hotblocks.report(pipe).to_dict()["step_cache"].values()
+    assert (record["computed"], record["skipped"]) == (6, 0)
+
+
+def test_plain_reuse_decides_and_draws_as_diffusers_first_block_cache():
+    from diffusers import FirstBlockCacheConfig
+
+    theirs, ours = tiny_pipelines.build("flux"), tiny_pipelines.build("flux")
+    computed = []
+    theirs.transformer.single_transformer_blocks[-1].attn.register_forward_hook(lambda *_: computed.append(None))
+    theirs.transformer.enable_cache(FirstBlockCacheConfig(threshold=0.3))
+    hotblocks.optimize(ours, compile=False, step_cache="0.3,order=0,warmup_steps=0")
+    assert_matches(picture("flux", ours, num_inference_steps=20), picture("flux", theirs, num_inference_steps=20))
+    assert 2 < len(computed) < 18
+    assert pattern(ours)[0].count("#") == len(computed)
+
+
+def test_a_unet_extrapolates_what_reaches_its_last_resnet():
+    by_hand, seen = tiny_pipelines.build("sd"), []
+
+    def follow_a_line(module, args, result):
+        step = len(seen)
+        seen.append({2: lambda: 2 * seen[1] - seen[0], 4: lambda: 1.5 * seen[3] - 0.5 * seen[1]}.get(step, lambda: 0)())
+        if step not in (2, 4):
+            seen[step] = tree_leaves(result)[0]
+        return (seen[step],) if isinstance(result, tuple) else seen[step]
+
+    last = by_hand.unet.up_blocks[-1]
+    getattr(last, "attentions", last.resnets)[-2].register_forward_hook(follow_a_line)
+    pipe = hotblocks.optimize(tiny_pipelines.build("sd"), backend="eager", step_cache=EVERY_OTHER)
+    assert_matches(picture("sd", pipe), picture("sd", by_hand))
+
+
+def test_the_graph_of_a_skipped_step_has_no_deep_layers():
+    from torch.profiler import profile
+
+    unet = hotblocks.optimize(tiny_pipelines.build("ddpm").unet, backend="eager", step_cache=f"{ALWAYS},warmup_steps=1")
+    sample, norms = torch.randn(1, 3, *[unet.config.sample_size] * 2), []
+    for timestep in (9, 8, 9, 8):
+        with profile() as profiled:
+            unet(sample, timestep)
+        norms.append(sum(event.name == "aten::native_group_norm" for event in profiled.events()))
+    assert norms[2:] == [sum(isinstance(layer, nn.GroupNorm) for layer in unet.modules()), 3]
+
+
+@given(st.integers(0, 2), st.lists(st.integers(1, 6), min_size=4, max_size=7), st.integers(0, 99))
+def test_a_polynomial_of_the_order_is_continued_exactly(order, gaps, seed):
+    terms = torch.randn(order + 1, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    *computed, skipped = itertools.accumulate(gaps)
+    history = History(order)
+    for step in computed:
+        history.add(step, sum(term * step**power for power, term in enumerate(terms)))
+    expected = sum(term * skipped**power for power, term in enumerate(terms))
+    history.predict(skipped).zero_()  # The caller owns it.
+    torch.testing.assert_close(history.predict(skipped, base=terms[0]), expected + terms[0])
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64)
+
+    def forward(self, x, timestep, **extras):
+        return x + torch.tanh(self.linear(x) + timestep)
+
+
+class Denoiser(nn.Module):
+    def __init__(self, layer=Layer):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(layer() for _ in range(6))
+        self.eval()
+
+    def forward(self, x, timestep, encoder_hidden_states=None, leave_out=(), control=0.0, **extras):
+        for index, block in enumerate(self.blocks):
+            if index not in leave_out:
+                x = block(x, torch.as_tensor(timestep), **extras)
+                x += control
+        return x
+
+
+X = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
+
+
+def cached(model=None, compile=False, **settings):
+    settings = {"threshold": ALWAYS, "warmup_steps": 1, **settings}
+    return hotblocks.optimize(model or Denoiser(), compile=compile, backend="eager", step_cache=settings)
+
+
+def steps(model, count, x=X, start=1.0, **keywords):
+    return [model(x, start - step / 100, **keywords) for step in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"warmup_steps": 3}, "###....."),
+        ({"warmup_steps": 0}, "#......."),
+        ({"max_in_a_row": 2}, "#..#..#."),
+        ({"max_skipped": 3}, "#...####"),
+        ({"threshold": 1e-9}, "########"),
+    ],
+)
+def test_limits(settings, expected):
+    steps(model := cached(**settings), 8)
+    assert pattern(model) == [expected]
+
+
+def test_a_slow_drift_adds_up_to_a_computed_step():
+    steps(model := cached(threshold=0.03), 12)
+    assert ".#." in pattern(model)[0]
+
+
+def test_first_and_last_blocks_run_and_no_others():
+    model, ran = cached(first_blocks=2, last_blocks=1), []
+    steps(model, 1)
+    for index, block in enumerate(model.blocks):
+        block.linear.register_forward_hook(lambda *_, index=index: ran.append(index))
+    model(X, 0.5)
+    assert ran == [0, 1, 5]
+
+
+def test_each_order_is_closer_than_the_one_before():
+    exact = steps(Denoiser(), 6)[-1]
+    errors = [(steps(cached(order=order, warmup_steps=3), 6)[-1] - exact).norm() for order in range(3)]
+    assert errors[0] > 5 * errors[1] > 25 * errors[2] > 0
+
+
+def test_branches_do_not_share_what_they_remember():
+    model, results = cached(), []
+    for step in range(3):
+        results = [model(x, 1 - step / 100) for x in (X, -X)]
+    assert pattern(model) == ["#..", "#.."]
+    assert all(torch.equal(result, steps(cached(), 3, x)[-1]) for result, x in zip(results, (X, -X), strict=True))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"x": X[:1]}, {"encoder_hidden_states": torch.ones(3)}, {"leave_out": [3]}, {"leave_out": [5]}, {"timestep": 2.0}],
+    ids=["shape", "prompt", "a block fewer", "the last block fewer", "time turns back"],
+)
+def test_a_call_that_does_not_continue_the_last_is_exact(change):
+    steps(model := cached(), 3, encoder_hidden_states=torch.zeros(3))
+    keywords = {"x": X, "timestep": 0.5, "encoder_hidden_states": torch.zeros(3), **change}
+    assert torch.equal(model(**keywords), Denoiser()(**keywords))
+
+
+@given(st.lists(st.frozensets(st.integers(0, 5), max_size=2), min_size=2, max_size=6), st.integers(0, 2))
+def test_whichever_blocks_are_called_a_step_that_changes_nothing_is_exact(ways, last_blocks):
+    model, plain = cached(last_blocks=last_blocks), Denoiser()
+    for step, way in enumerate(way for way in ways for _ in range(3)):
+        keywords = {"timestep": -step * 1e-12, "leave_out": way, "control": 0.5}
+        assert_matches(model(X, **keywords), plain(X, **keywords))
+
+
+def test_time_may_count_up():
+    model = cached()
+    for timestep in (0.0, 0.1, 0.2, 0.0, 0.1):
+        model(X, timestep)
+    assert pattern(model) == ["#."]
+
+
+def test_blocks_that_work_in_place():
+    class InPlace(Layer):
+        def forward(self, x, timestep):
+            return x.add_(torch.tanh(self.linear(x) + timestep))
+
+    model = cached(Denoiser(InPlace))
+    results = [model(X.clone(), timestep) for timestep in (1e-9, 0.0)]
+    assert pattern(model) == ["#."]
+    assert_matches(results[1], results[0])
+
+
+def test_an_interrupted_picture_leaves_nothing_for_one_that_goes_on_from_there():
+    pipe = hotblocks.optimize(tiny_pipelines.build("flux"), compile=False, step_cache=EVERY_OTHER)
+    later = {"sigmas": [0.3, 0.2, 0.1], "num_inference_steps": 3}
+    expected = picture("flux", pipe, **later)
+
+    def interrupt(pipe, step, timestep, tensors):
+        if step == 2:
+            raise KeyboardInterrupt
+        return tensors
+
+    with pytest.raises(KeyboardInterrupt):
+        picture("flux", pipe, seed=1, callback_on_step_end=interrupt)
+    assert torch.equal(picture("flux", pipe, **later), expected)
+    assert pattern(pipe) == ["##."]
+
+
+@pytest.mark.parametrize("name", ["ddpm", "flux"])
+def test_nothing_is_held_after_the_last_step(name):
+    pipe = hotblocks.optimize(tiny_pipelines.build(name), compile=False, step_cache=EVERY_OTHER)
+    picture(name, pipe)
+    assert not getattr(pipe, "unet" if name == "ddpm" else "transformer").forward.cache.latest.branches
+
+
+def test_a_stack_needs_no_other_graph_and_skipped_weights_stay_where_they_are(store):
+    model = hotblocks.optimize(Denoiser(), backend="eager", memory="60KiB", strict=True)
+    steps(model, 2)
+    every_block = hotblocks.report(model).bytes_moved_per_step
+    hotblocks.optimize(model, backend="eager", memory="60KiB", strict=True, step_cache=f"{ALWAYS},warmup_steps=2")
+    assert_matches(steps(model, 5)[-1], steps(cached(warmup_steps=2), 5)[-1])
+    report = hotblocks.report(model)
+    assert (report.compiles, report.bytes_moved_per_step) == (1, 0) and every_block > 0
+    assert "Denoiser: 3 of 5 calls" in str(report)
+
+
+def test_a_model_that_uses_what_skipped_blocks_return_stays_exact():
+    class Collecting(Denoiser):
+        def forward(self, x, timestep):
+            outputs = [x]
+            for block in self.blocks:
+                outputs.append(block(outputs[-1], timestep))
+            return sum(outputs)
+
+    with pytest.warns(HotblocksWarning, match="step cache is off for Collecting: a skipped step gave"):
+        results = steps(model := cached(Collecting()), 3)
+    assert all(map(torch.equal, results, steps(Collecting(), 3)))
+    assert hotblocks.report(model).step_cache["Collecting"]["skipped"] == 0
+
+
+def test_blocks_that_may_keep_state_are_not_skipped():
+    with pytest.warns(HotblocksWarning, match="its blocks are given a object"):
+        results = steps(cached(), 3, store=object())
+    assert all(map(torch.equal, results, steps(Denoiser(), 3)))
+
+
+def test_a_unet_that_fell_back_to_eager_is_exact_and_says_so():
+    pipe = tiny_pipelines.build("ddpm")
+    exact = picture("ddpm", pipe)
+    pipe.unet.conv_in.register_forward_hook(lambda *_: None)
+    with pytest.warns(HotblocksWarning, match="runs eager"), pytest.warns(HotblocksWarning, match="cache is off"):
+        assert torch.equal(picture("ddpm", hotblocks.optimize(pipe, step_cache=EVERY_OTHER)), exact)
+
+
+def test_training_skips_nothing():
+    model = cached()
+    with torch.enable_grad(), pytest.warns(HotblocksWarning, match="while gradients are on"):
+        assert all(map(torch.equal, steps(model, 3), steps(Denoiser(), 3)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_copy_has_a_cache_and_weights_of_its_own(duplicate, compile):
+    expected = steps(model := cached(compile=compile), 3)
+    other = duplicate(model)
+    model.blocks[0].linear.weight.zero_()
+    assert all(map(torch.equal, steps(other, 3, start=1.0), expected))
+    assert pattern(other) == ["#.."]
+
+
+QUICK = ("sd3", "z_image", "flux2")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in RECIPES]
+)
+@pytest.mark.filterwarnings("ignore")
+def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name):
+    recipe = RECIPES[name]
+    model, keywords = recipe.build(), recipe.call_keywords(recipe.shapes[0])
+    exact = tree_leaves(recipe.call(model, keywords))
+    try:
+        cached(model, compile=hasattr(model, "up_blocks"))
+    except HotblocksError as error:
+        assert name not in QUICK and "step_cache cannot be used" in str(error)
+        print("OUTCOME", name, error)
+        return
+    # The timestep has to differ, and not to matter.
+    clock, cache = itertools.count(), model.forward.cache
+    run = cache.run
+    cache.run = lambda call, timestep, *rest: run(call, next(clock), *rest)
+    for _ in range(2):
+        for output, expected in zip(tree_leaves(recipe.call(model, keywords)), exact, strict=True):
+            if isinstance(expected, torch.Tensor):
+                assert_matches(output, expected)
+    report = hotblocks.report(model)
+    print("OUTCOME", name, pattern(model), [note for note in report.notes if "step cache" in note])
+    assert "." in pattern(model)[0] or (name not in QUICK and any("cache is off" in note for note in report.notes))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.Linear(2, 2), {}, "no argument that tells steps apart"),
+        (Layer(), {}, "neither a stack of blocks nor a UNet"),
+        (Denoiser(), {"step_cache": "0.1,first_blocks=4,last_blocks=2"}, "none of its 6 blocks"),
+        (Denoiser(), {"bundle": "folder"}, "bundle's graphs cannot skip"),
+        *((Denoiser(), {"step_cache": value}, "threshold cannot be") for value in (-1, "nan", True, "quick", "", [1])),
+        (Denoiser(), {"step_cache": "0,08"}, "decimal with a point"),
+        (Denoiser(), {"step_cache": "0.1,order=3"}, "from 0 to 2"),
+        (Denoiser(), {"step_cache": {"threshold": 0.1, "warmup": 2}}, "no setting 'warmup'"),
+    ],
+)
+def test_refusals_leave_the_model_alone(model, options, message):
+    with pytest.raises(HotblocksError, match=message):
+        hotblocks.optimize(model, **{"step_cache": "fast", **options})
+    assert "forward" not in vars(model)
+
+
+@given(st.floats(0, 10) | st.sampled_from(["fast", "faster"]), st.none() | st.integers(0, 2), st.integers(1, 99))
+def test_settings_come_back_from_their_text(threshold, order, first_blocks):
+    settings = StepCacheSettings(threshold, first_blocks=first_blocks, order=order)
+    assert StepCacheSettings.parse(f" {settings} ".upper().replace(",", " , ")) == settings
