@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from hotblocks import attention, lora_files, survey
+from hotblocks import attention, lora_files, quantize, survey
 from hotblocks.bundles import applying as bundles
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError
@@ -54,11 +54,11 @@ def optimize(model: Model, **options: Any) -> Model:
         hooked_device = offload_hooks.execution_device(components.values())
     # A bare module does not show whether it works on pixels, so it is taken at its word when asked for "auto".
     has_vae = isinstance(model, nn.Module) or any(map(survey.is_autoencoder, components.values()))
-    weight = survey.main_weight(components)
-    current = weight.device
+    current = survey.main_weight(components).device
     device, dtype = chosen.device or hooked_device, chosen.dtype
     if "auto" in (device, dtype):  # A bundle or an engine narrows the choice.
-        suited, why = bundles.suited(replace(chosen, device=device or current, dtype=dtype or weight.dtype))
+        own_dtype = quantize.compute_dtype(components)
+        suited, why = bundles.suited(replace(chosen, device=device or current, dtype=dtype or own_dtype))
         device, dtype, notes = device and suited.device, dtype and suited.dtype, notes + why
     placement = choose_placement(device, dtype, current=current, has_vae=has_vae)
     placement = parallel.placed(placement, chosen, current)
@@ -94,6 +94,8 @@ def load_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture |
     pipe = load_pipeline(checkpoint, placement.dtype)
     whole = [name for name, component in components_of(pipe).items() if not housing.has_streamed_weights(component)]
     notes = [f"{name} was loaded whole, since its class or its quantisation needs its own loader." for name in whole]
+    for name, denoiser in survey.denoisers(components_of(pipe)).items():
+        quantize.take_over_loaded(name, denoiser, placement.dtype)
     placement = replace(placement, dtype=None, notes=(*placement.notes, *notes))
     return apply(pipe, replace(options, memory=options.memory or "auto"), placement, picture or Picture())
 
@@ -104,11 +106,14 @@ def plan_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture |
     assert placement.device is not None and placement.dtype is not None
     components = {name: load_model(stored, placement.dtype) for name, stored in checkpoint.models.items()}
     budget = Budget(options.memory or "auto", (picture or Picture()).or_defaults(checkpoint.pipeline_class))
-    return budget.plan(components, placement.device)
+    for name, denoiser in survey.denoisers(components).items():
+        quantize.take_over_loaded(name, denoiser, placement.dtype)
+    quantize.check(survey.denoisers(components), options, placement.device)
+    return budget.plan(components, placement.device, quantized=options.quantize)
 
 
 def restore(model: Model) -> Model:
-    """Make it plain eager PyTorch again, with all its weights in memory. Device and dtype stay as they are."""
+    """Make it plain eager PyTorch again, with all its weights in memory. Device, dtype and quantising stay."""
     components = components_of(model)
     for pager in pagers_of(components):
         pager.release()
@@ -135,4 +140,5 @@ def _placement_for_loading(options: Options, *, has_vae: bool) -> Placement:
     placement = choose_placement(suited.device or "auto", suited.dtype or "auto", current=cpu, has_vae=has_vae)
     assert placement.device is not None and placement.dtype is not None
     attention.check_kernel(options.attention, placement.device, placement.dtype)
+    quantize.check_options(options, placement.device)
     return parallel.placed(replace(placement, notes=(*placement.notes, *notes)), options, cpu)

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from hotblocks import survey
+from hotblocks import quantize, survey
 from hotblocks.plan import Plan
+from hotblocks.runtime import step_cache
 from hotblocks.runtime.budget import held_bytes
 from hotblocks.runtime.install import session_of
 from hotblocks.runtime.report import EagerRecord, Report
@@ -34,9 +35,10 @@ def report(model: Any) -> Report:
     notes = [note for source in (*sessions, *pagers) for note in list(source.notes)]  # type: ignore[attr-defined]
     held = held_bytes(components, weight.device)
     notes += filter(None, (pager.outgrown() for pager in pagers))
+    notes += filter(None, (quantize.describe(name, component) for name, component in components.items()))
     return Report(
         device=str(weight.device),
-        dtype=str(weight.dtype).removeprefix("torch."),
+        dtype=str(quantize.compute_dtype(components)).removeprefix("torch."),
         compiles=len(built),
         cache_hits=len(loaded),
         compile_seconds=float(sum(built)),
@@ -50,6 +52,7 @@ def report(model: Any) -> Report:
         bytes_moved_per_step=sum(pager.bytes_moved_per_step() for pager in pagers),
         weight_wait_seconds=float(sum(pager.seconds_waited() for pager in pagers)),
         plan=plan.to_dict() if plan else None,
+        step_cache={name: record for name, each in components.items() if (record := step_cache.record_of(each))},
     )
 
 

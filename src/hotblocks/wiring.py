@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotblocks import _torch, attention, lora_files, survey
+from hotblocks import _torch, attention, lora_files, quantize, survey
 from hotblocks.bundles import applying as bundles
 from hotblocks.bundles.serving import Serving
 from hotblocks.byte_sizes import format_size
@@ -20,7 +21,7 @@ from hotblocks.options import Options
 from hotblocks.parallel import applying as parallel
 from hotblocks.placement import Placement, cast, weights_to_cast
 from hotblocks.plan import Picture, Plan
-from hotblocks.runtime import offload_hooks, tiling
+from hotblocks.runtime import offload_hooks, step_cache, tiling
 from hotblocks.runtime.budget import Budget
 from hotblocks.runtime.install import install, session_of
 from hotblocks.runtime.pager import Pager
@@ -32,22 +33,27 @@ def apply(model: Any, options: Options, placement: Placement, picture: Picture, 
     """Plan first, so that a budget which is refused leaves the model as it was. What streams is never placed whole."""
     components = components_of(model)
     parallel.check(components, options)
+    step_cache.check(survey.denoisers(components), options)
     _refuse_to_move_shared_weights(model, options, placement)
     device = placement.device or survey.main_weight(components).device
     _check_attention(components, options, placement)
+    _prepare_to_quantize(components, options, device)
     if served := bundles.prepare(components, options, device):
         return _apply_bundle(model, served, options, placement, picture)
     if options.memory is None:
+        _quantize(components, options, placement, None)
         place(model, placement)
         return _install(model, options, placement.notes, None)
     for pager in pagers_of(components):
         pager.release()
     budget = Budget(options.memory, picture.or_defaults(type(model)))
     planned = components if placement.device else survey.on_device(components, device)
-    plan = budget.plan(planned, device, placement.dtype)
+    plan = budget.plan(planned, device, placement.dtype, options.quantize)
     if take_over_hooks:
         offload_hooks.take_over(model, components.values())
-        plan = budget.plan(planned, device, placement.dtype)  # The weights that come back may be tied otherwise.
+        # The weights that come back may be tied otherwise.
+        plan = budget.plan(planned, device, placement.dtype, options.quantize)
+    _quantize(components, options, placement, plan)
     for name, component in components.items():
         if plan.phase_of(name):
             if placement.dtype is not None and placement.dtype.itemsize < 4:
@@ -88,7 +94,26 @@ def _check_attention(components: dict[str, nn.Module], options: Options, placeme
     # Offloaded weights rest on the CPU. Under diffusers' group offloading, a model's `device` is where it computes.
     own = getattr(next(iter(denoisers.values())), "device", weight.device)
     device = placement.device or offload_hooks.execution_device(components.values()) or torch.device(own)
-    attention.check(denoisers, options.attention, device, placement.dtype or weight.dtype)
+    attention.check(denoisers, options.attention, device, placement.dtype or quantize.compute_dtype(components))
+
+
+def _prepare_to_quantize(components: dict[str, nn.Module], options: Options, device: torch.device) -> None:
+    denoisers = survey.denoisers(components)
+    quantize.check(denoisers, options, offload_hooks.execution_device(denoisers.values()) or device)
+    for denoiser in denoisers.values() if options.quantize else ():
+        quantize.take_over(denoiser)
+
+
+def _quantize(components: dict[str, nn.Module], options: Options, placement: Placement, plan: Plan | None) -> None:
+    if options.quantize is None:
+        return
+    for pager in pagers_of(components):
+        pager.release()
+    for name, denoiser in survey.denoisers(components).items():
+        # With no plan of its own, it may still be streaming in a pipeline's.
+        streams = bool(plan.phase_of(name)) if plan else housing.has_streamed_weights(denoiser)
+        device = placement.device or survey.main_weight({name: denoiser}).device
+        quantize.convert(denoiser, options.quantize, placement.dtype, device, streams=streams)
 
 
 def _refuse_to_move_shared_weights(model: Any, options: Options, placement: Placement) -> None:
@@ -97,6 +122,8 @@ def _refuse_to_move_shared_weights(model: Any, options: Options, placement: Plac
         if isinstance(held, nn.Module) and survey.is_distributed(held):
             if options.memory is not None:
                 raise HotblocksError(NO_TRAINING_IN_A_BUDGET)
+            if options.quantize is not None and not quantize.is_quantized(held):
+                raise HotblocksError("A model under DDP or FSDP cannot be quantised. Optimize it before you wrap it.")
             moves = any(placement.device not in (None, weight.device) for weight in held.parameters())
             if moves or any(weight.dtype != placement.dtype for weight in weights_to_cast(held, placement.dtype)):
                 raise HotblocksError(
@@ -123,8 +150,10 @@ def _install(
             own_name, own_options = earlier.name, earlier.options  # The user optimised this one directly.
         own_options = parallel.options_for(component, own_options)
         own_options = replace(own_options, bundle=options.bundle if name in served else None)
+        own_options = replace(own_options, step_cache=options.step_cache if name in denoisers else None)
         of_attention = attention.install(component, options.attention) if name in denoisers else None
         session = install(component, own_name, own_options, cut=plan is not None and not plan.keeps_whole(name))
+        session.pipeline = weakref.ref(model) if in_pipeline else None
         if name in served:
             served[name].install(session)
         parallel.install(component, session, tells=not by_design)

@@ -90,7 +90,8 @@ def _is_adaptable(layer: Any) -> bool:
 
 def _is_lora_wrapper(layer: Any) -> bool:
     peft = sys.modules.get("peft.tuners.lora.layer")
-    return peft is not None and type(layer) in (peft.Linear, peft.Conv2d)
+    kind = vars(type(layer)).get("computes_as", type(layer))  # as those on quantised layers do
+    return peft is not None and kind in (peft.Linear, peft.Conv2d)
 
 
 def _is_plain(wrapper: Any, name: str) -> bool:

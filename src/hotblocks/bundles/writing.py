@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotblocks import survey
+from hotblocks import quantize, survey
 from hotblocks.bundles import identity, machine, recording
 from hotblocks.bundles.arguments import dtype_name, mapped, masks_among, own_copy, tensors
 from hotblocks.bundles.checking import checked_error
@@ -29,6 +29,8 @@ from hotblocks.errors import CannotCompileError, HotblocksError, HotblocksWarnin
 
 def check_exportable(denoisers: Mapping[str, nn.Module]) -> None:
     for name, model in denoisers.items():
+        if quantize.is_quantized(model):
+            raise HotblocksError(f"{name} is quantised, and a bundle holds full-precision weights. Load it again.")
         if reason := identity.obstacle(model):
             raise HotblocksError(f"{name} cannot be exported: {reason}.")
         if survey.is_autoencoder(model):

@@ -26,6 +26,7 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch
 # What hooks, loaders and the runner put on a module. They act round its call, not inside it.
 OUTSIDE = frozenset(
     {"forward", "_old_forward", "_hf_hook", "_diffusers_hook", "_hotblocks", "hf_device_map", "_hf_peft_config_loaded"}
+    | {"fuse_lora"}
 )
 _CODE = operator.attrgetter("__code__")
 _MOST_NUMBERS_READ = 256

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import nn
 
-from hotblocks import survey
+from hotblocks import quantize, survey
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError
 from hotblocks.placement import weights_to_cast
@@ -27,13 +27,24 @@ class Budget:
     picture: Picture
     set_aside: int = 0  # for weights that are not among the components
 
-    def plan(self, components: Mapping[str, nn.Module], device: torch.device, dtype: torch.dtype | None = None) -> Plan:
-        """For the components as they will be on `device`, cast to `dtype`. It changes nothing, and reads no weight."""
+    def plan(
+        self,
+        components: Mapping[str, nn.Module],
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        quantized: str | None = None,
+    ) -> Plan:
+        """For the components as they will be on `device`, cast and quantised. It changes and reads no weight."""
         denoisers = survey.denoisers(components)
         sizes = [Sizes("others", False, self.set_aside, self.set_aside, (), ())] if self.set_aside else []
         for name, component in components.items():
-            dtypes = {id(weight): dtype for weight in weights_to_cast(component, dtype) if dtype}
-            sizes.append(measure(name, component, device, dtypes, every_step=name in denoisers))
+            cast = weights_to_cast(component, dtype)
+            changing: dict[int, tuple[int, ...]] = {
+                id(each): (each.numel() * dtype.itemsize,) for each in cast if dtype
+            }
+            if quantized and name in denoisers:
+                changing |= quantize.future_sizes(component, quantized, dtype)
+            sizes.append(measure(name, component, device, changing, every_step=name in denoisers))
         if callable(self.memory):
             plan = make_plan(sizes, {name: self.memory(name, model) for name, model in components.items()}, str(device))
         elif self.memory != "auto":
@@ -57,7 +68,7 @@ class Budget:
                 f"Only {format_size(room)} of memory is free, and this model's weights need at least "
                 f"{format_size(least)}. Close other programs, or use dtype bf16."
             )
-        dtype = dtype or survey.main_weight(components).dtype
+        dtype = dtype or quantize.compute_dtype(components)
         reserve = activations.denoising_bytes(survey.denoisers(components).values(), self.picture, dtype, device)
         if sum(component.total for component in sizes) > room - reserve:
             # It streams either way, and a few blocks fewer are a small price for not decoding in tiles.

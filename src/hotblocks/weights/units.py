@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -36,27 +36,27 @@ def find_groups(model: nn.Module) -> list[Group]:
 
 
 def measure(
-    name: str, model: nn.Module, device: torch.device, dtypes: dict[int, torch.dtype], *, every_step: bool
+    name: str, model: nn.Module, device: torch.device, changing: dict[int, tuple[int, ...]], *, every_step: bool
 ) -> Sizes:
-    """`dtypes` has, by `id`, the weights that are about to be cast."""
+    """`changing` has, by `id`, the weights that are about to be cast or quantised: the bytes of what each becomes."""
 
-    def size(weight: Tensor) -> int:
-        return weight.numel() * dtypes.get(id(weight), weight.dtype).itemsize
+    def sizes(weights: Iterable[Tensor]) -> list[int]:
+        return [size for weight in weights for size in changing.get(id(weight), (weight.numel() * weight.itemsize,))]
 
     groups, weights = find_groups(model), [*model.parameters(), *model.buffers()]
     moving = {id(weight) for group in groups for weight in group.weights}
     return Sizes(
         name,
         every_step,
-        total=sum(map(size, weights)),
-        fixed=sum(size(weight) for weight in weights if id(weight) not in moving),
-        units=tuple(sum(_aligned(size(weight), device) for weight in group.weights) for group in groups),
+        total=sum(sizes(weights)),
+        fixed=sum(sizes(weight for weight in weights if id(weight) not in moving)),
+        units=tuple(sum(_aligned(size, device) for size in sizes(group.weights)) for group in groups),
         blocks=tuple(index for index, group in enumerate(groups) if group.is_block),
     )
 
 
 def _can_move(weight: Tensor) -> bool:
-    """Quantised weights and other subclasses keep their values in ways that only they know."""
+    """Subclasses, as other libraries' quantised weights are, keep their values in ways that only they know."""
     is_known = type(weight) in (nn.Parameter, StreamedTensor)
     return is_known and weight.layout == torch.strided and weight.numel() > 0
 

@@ -1,0 +1,17 @@
+"""Weights in fewer bits. torchao rounds them, and they are then held as plain tensors, like any other weight."""
+
+from hotblocks.quantize.applying import check, check_options, compute_dtype, convert, describe, future_sizes
+from hotblocks.quantize.layers import is_quantized
+from hotblocks.quantize.torchao_weights import take_over, take_over_loaded
+
+__all__ = [
+    "check",
+    "check_options",
+    "compute_dtype",
+    "convert",
+    "describe",
+    "future_sizes",
+    "is_quantized",
+    "take_over",
+    "take_over_loaded",
+]

@@ -1,0 +1,127 @@
+"""Layers whose weight is quantised. Their parameters are plain tensors, so they compile and stream like any others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hotblocks import _torch
+from hotblocks.quantize import formats
+from hotblocks.quantize.decoded import Decoding, QuantizedWeight, refuse_write
+from hotblocks.weights.streamed import StreamedTensor
+
+_FACTORS = ("fused_down", "fused_up")
+
+
+class Quantized(nn.Module):
+    quantized_as: str
+    weight_shape: tuple[int, ...]
+    weight_codes: Tensor
+    weight_scale: Tensor
+    # LoRAs that were fused, as matrices. Added to the codes, most of their change would be rounded away.
+    fused_down: Tensor | None
+    fused_up: Tensor | None
+    _came_quantized = False  # Whoever quantised the model then chose its layers.
+
+    @property
+    def weight(self) -> Tensor:
+        decoding = Decoding(
+            self.quantized_as, self.weight_shape, self.weight_codes, self.weight_scale, self.fused_down, self.fused_up
+        )
+        return decoding.rows().view(self.weight_shape) if torch.compiler.is_compiling() else decoding.tensor()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not self._is_own(value):  # peft hands a layer its own weight back when it unloads
+            refuse_write()
+
+    def _is_own(self, weight: Any) -> bool:
+        source = weight.cell.source if isinstance(weight, QuantizedWeight) else None
+        return isinstance(source, Decoding) and source.codes is self.weight_codes
+
+    def _matrix(self) -> Tensor:
+        return formats.decode(self.quantized_as, self.weight_codes, self.weight_scale)
+
+
+class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        result = functional.linear(input, self._matrix(), self.bias)
+        if self.fused_down is None or self.fused_up is None:
+            return result
+        return result + functional.linear(functional.linear(input, self.fused_down), self.fused_up)
+
+
+class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[misc]
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """peft makes an adapter's convolutions by calling the class of their base. Copying passes no arguments."""
+        return nn.Conv2d(*args, **kwargs) if args or kwargs else super().__new__(cls)
+
+    def forward(self, input: Tensor) -> Tensor:
+        matrix = self._matrix()
+        if self.fused_down is not None and self.fused_up is not None:
+            matrix = matrix + self.fused_up @ self.fused_down  # Few weights meet many pixels, so this costs little.
+        weight = matrix.view(self.weight_shape)
+        if self.padding_mode == "zeros":
+            return functional.conv2d(input, weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        result = _torch.convolve_with(self, input, weight)
+        return result if self.bias is None else result + self.bias[:, None, None].to(result.dtype)
+
+
+# Not their subclasses, which may compute something else.
+QUANTIZED_CLASS: dict[type, type] = {nn.Linear: QuantizedLinear, nn.Conv2d: QuantizedConv2d}
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(layer, Quantized) for layer in model.modules())
+
+
+def become_quantized(layer: Any, form: str, codes: Tensor, scale: Tensor) -> None:
+    """In place, so that its hooks stay, as does whatever refers to it."""
+    shape = tuple(layer.weight.shape)
+    del layer.weight
+    vars(layer).pop("extra_repr", None)  # torchao's
+    layer.__class__, layer.quantized_as, layer.weight_shape = QUANTIZED_CLASS[type(layer)], form, shape
+    # The scale is first, since models take the dtype of their inputs from a first parameter.
+    layer.weight_scale = nn.Parameter(scale, requires_grad=False)
+    layer.weight_codes = nn.Parameter(codes, requires_grad=False)
+    for name in _FACTORS:
+        layer.register_parameter(name, None)
+    layer.register_state_dict_post_hook(_save_as_weight)
+    layer.register_load_state_dict_pre_hook(_load_from_weight)
+
+
+def plain(weight: Tensor) -> Tensor:
+    return weight.read() if isinstance(weight, StreamedTensor) else weight.detach()
+
+
+def _save_as_weight(layer: Quantized, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Keys stay as they were: LoRA loaders look them up, and what is saved must load without hotblocks."""
+    for name in ("weight_codes", "weight_scale", *_FACTORS):
+        state.pop(prefix + name, None)
+    state[f"{prefix}weight"] = layer.weight
+
+
+def _load_from_weight(layer: Quantized, state: dict[str, Any], prefix: str, *accounts: Any) -> None:
+    _metadata, _strict, missing, _unexpected, errors = accounts
+    weight, codes, scale = state.pop(f"{prefix}weight", None), layer.weight_codes, layer.weight_scale
+    if weight is None:
+        missing.append(f"{prefix}weight")
+    elif tuple(weight.shape) != layer.weight_shape:
+        errors.append(f"size mismatch for {prefix}weight: {tuple(weight.shape)}, not {layer.weight_shape}.")
+    else:
+        source = weight.cell.source if isinstance(weight, QuantizedWeight) and weight.is_contiguous() else None
+        if isinstance(source, Decoding) and (source.form, source.shape) == (layer.quantized_as, layer.weight_shape):
+            # Rounding it again would not give the same codes.
+            codes, scale, factors = source.codes, source.scale, (source.down, source.up)
+        else:
+            codes, scale = formats.encode(layer.quantized_as, plain(weight).flatten(1), scale.dtype, scale.device)
+            factors = (None, None)
+        for name, factor in zip(_FACTORS, factors, strict=True):
+            own = None if factor is None else plain(factor).to(layer.weight_scale, copy=True)
+            setattr(layer, name, None if own is None else nn.Parameter(own, requires_grad=False))
+    values = {name: getattr(layer, name) for name in _FACTORS} | {"weight_codes": codes, "weight_scale": scale}
+    state.update({prefix + name: value for name, value in values.items() if value is not None})
