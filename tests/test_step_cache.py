@@ -1,6 +1,7 @@
 import copy
 import itertools
 import pickle
+import warnings
 
 import pytest
 import tiny_pipelines
@@ -33,7 +34,10 @@ def pattern(model):
     return record["pattern"]
 
 
-@pytest.mark.parametrize(("name", "branches"), [("ddpm", 1), ("sd", 1), ("flux", 1), ("wan", 2)])
+@pytest.mark.parametrize(
+    ("name", "branches"),
+    [("ddpm", 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("sd", 1), ("flux", 1), ("wan", 2)])],
+)
 def test_compiled_skips_as_eager_does_and_each_picture_starts_afresh(name, branches):
     pipe = tiny_pipelines.build(name)
     exact = picture(name, pipe)
@@ -71,32 +75,59 @@ def test_plain_reuse_decides_and_draws_as_diffusers_first_block_cache():
     assert pattern(ours)[0].count("#") == len(computed)
 
 
-def test_a_unet_extrapolates_what_reaches_its_last_resnet():
-    by_hand, seen = tiny_pipelines.build("sd"), []
+def test_a_unet_extrapolates_what_reaches_its_last_resnet_against_the_path_of_its_input():
+    by_hand, samples, features = tiny_pipelines.build("sd"), [], []
 
     def follow_a_line(module, args, result):
-        step = len(seen)
-        seen.append({2: lambda: 2 * seen[1] - seen[0], 4: lambda: 1.5 * seen[3] - 0.5 * seen[1]}.get(step, lambda: 0)())
-        if step not in (2, 4):
-            seen[step] = tree_leaves(result)[0]
-        return (seen[step],) if isinstance(result, tuple) else seen[step]
+        lengths = [0, *itertools.accumulate((b - a).abs().sum() for a, b in itertools.pairwise(samples))]
+        features.append(tree_leaves(result)[0])
+        if computed := {2: (0, 1), 4: (1, 3)}.get(len(features) - 1):
+            a, b = computed
+            share = (lengths[-1] - lengths[a]) / (lengths[b] - lengths[a])
+            features[-1] = torch.lerp(features[a], features[b], share)
+        return (features[-1],) if isinstance(result, tuple) else features[-1]
 
+    by_hand.unet.register_forward_pre_hook(lambda _, args: samples.append(args[0]))
     last = by_hand.unet.up_blocks[-1]
     getattr(last, "attentions", last.resnets)[-2].register_forward_hook(follow_a_line)
-    pipe = hotblocks.optimize(tiny_pipelines.build("sd"), backend="eager", step_cache=EVERY_OTHER)
+    pipe = hotblocks.optimize(tiny_pipelines.build("sd"), compile=False, step_cache=EVERY_OTHER)
     assert_matches(picture("sd", pipe), picture("sd", by_hand))
+
+
+def test_with_no_last_block_a_unet_runs_nothing_and_its_result_follows_its_input():
+    unet, calls = tiny_pipelines.build("ddpm").unet, []
+    unet.conv_in.register_forward_pre_hook(lambda _, args: calls.append(args[0]))
+    unet.conv_out.register_forward_hook(lambda *_: 0.7 * calls[-1])
+    cached(unet, warmup_steps=2, last_blocks=0)
+    for step, sample in enumerate(torch.randn(4, 2, 3, 16, 16)):
+        assert_matches(unet(sample, 9 - step).sample, 0.7 * sample)
+    assert (pattern(unet), len(calls)) == (["##.."], 2)
+
+
+@pytest.mark.parametrize("last_blocks", [0, 1])
+def test_a_unet_skips_nothing_after_a_jump_and_survives_an_input_that_stands_still(last_blocks):
+    plain = tiny_pipelines.build("ddpm").unet
+    unet = cached(copy.deepcopy(plain), threshold=0.1, warmup_steps=2, last_blocks=last_blocks)
+    first, second = torch.randn(2, 1, 3, 16, 16)
+    times = torch.tensor([9, 8, 7, 1e-9, 0])
+    results = [
+        unet(sample, time).sample for time, sample in zip(times, (first, first, first, second, second), strict=True)
+    ]
+    assert pattern(unet) == ["##.#."]
+    assert torch.equal(results[3], plain(second, times[3]).sample)
+    assert results[2].isfinite().all()
+    assert_matches(results[4], results[3])
 
 
 def test_the_graph_of_a_skipped_step_has_no_deep_layers():
     from torch.profiler import profile
 
-    unet = hotblocks.optimize(tiny_pipelines.build("ddpm").unet, backend="eager", step_cache=f"{ALWAYS},warmup_steps=1")
-    sample, norms = torch.randn(1, 3, *[unet.config.sample_size] * 2), []
-    for timestep in (9, 8, 9, 8):
-        with profile() as profiled:
-            unet(sample, timestep)
-        norms.append(sum(event.name == "aten::native_group_norm" for event in profiled.events()))
-    assert norms[2:] == [sum(isinstance(layer, nn.GroupNorm) for layer in unet.modules()), 3]
+    pipe = hotblocks.optimize(tiny_pipelines.build("ddpm"), backend="eager", step_cache=f"{ALWAYS},warmup_steps=1")
+    picture("ddpm", pipe)
+    with profile() as profiled:
+        picture("ddpm", pipe)
+    norms = sum(event.name == "aten::native_group_norm" for event in profiled.events())
+    assert norms == sum(isinstance(layer, nn.GroupNorm) for layer in pipe.unet.modules()) + 5 * 3
 
 
 @given(st.integers(0, 2), st.lists(st.integers(1, 6), min_size=4, max_size=7), st.integers(0, 99))
@@ -311,8 +342,8 @@ QUICK = ("sd3", "z_image", "flux2")
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in RECIPES]
 )
-@pytest.mark.filterwarnings("ignore")
 def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name):
+    warnings.simplefilter("ignore")  # The report has ours.
     recipe = RECIPES[name]
     model, keywords = recipe.build(), recipe.call_keywords(recipe.shapes[0])
     exact = tree_leaves(recipe.call(model, keywords))
@@ -341,6 +372,7 @@ def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name):
         (nn.Linear(2, 2), {}, "no argument that tells steps apart"),
         (Layer(), {}, "neither a stack of blocks nor a UNet"),
         (Denoiser(), {"step_cache": "0.1,first_blocks=4,last_blocks=2"}, "none of its 6 blocks"),
+        (tiny_pipelines.build("ddpm").unet, {"step_cache": "0.1,last_blocks=2"}, "last_blocks=0 or 1"),
         (Denoiser(), {"bundle": "folder"}, "bundle's graphs cannot skip"),
         *((Denoiser(), {"step_cache": value}, "threshold cannot be") for value in (-1, "nan", True, "quick", "", [1])),
         (Denoiser(), {"step_cache": "0,08"}, "decimal with a point"),

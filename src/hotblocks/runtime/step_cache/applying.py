@@ -16,16 +16,17 @@ from hotblocks.runtime import forwards
 from hotblocks.runtime.runner import Runner
 from hotblocks.runtime.session import Session
 from hotblocks.runtime.step_cache.cache import Policy, StepCache
+from hotblocks.runtime.step_cache.deep_layers import TappedRunner, deep_layers
 from hotblocks.runtime.step_cache.entrance import TIMESTEP_NAMES, Entrance, timestep_name
-from hotblocks.runtime.step_cache.unets import TappedRunner, deep_layers
+from hotblocks.runtime.step_cache.unet_entrance import UnetEntrance
 from hotblocks.runtime.step_cache.walks import Bypass, DeepWalk, Walk
 from hotblocks.step_cache_settings import StepCacheSettings
 
 # A UNet's were measured on the trained DDPM model. No trained stack has been measured: those are in the range that
 # other first-block caches recommend.
 _UNET = {
-    "fast": Policy(0.1, warmup_steps=2, order=1, max_in_a_row=3),
-    "faster": Policy(0.2, warmup_steps=2, order=1, max_in_a_row=5),
+    "fast": Policy(0.1, warmup_steps=2, order=1, last_blocks=1),
+    "faster": Policy(0.11, warmup_steps=2, order=1, last_blocks=0),
 }
 _STACK = {
     "fast": Policy(0.08, warmup_steps=3, order=1, max_in_a_row=3),
@@ -49,7 +50,8 @@ def check(denoisers: Mapping[str, nn.Module], options: Options) -> None:
 def runner_kind(model: nn.Module, options: Options) -> type[Runner] | None:
     """For a model that is compiled whole, if the cache needs one of its own."""
     settings = options.step_cache
-    return TappedRunner if settings and settings.threshold and not _why_not(model, settings) else None
+    taps = settings and settings.threshold and deep_layers(model) and _policy(settings, model).last_blocks
+    return TappedRunner if taps and not _why_not(model, settings) else None  # type: ignore[arg-type]
 
 
 def install(model: nn.Module, session: Session) -> None:
@@ -59,15 +61,16 @@ def install(model: nn.Module, session: Session) -> None:
     if reason := _why_not(model, settings):
         session.note(f"The step cache leaves {session.name} alone: {reason}.")
         return
-    deep = deep_layers(model)
-    cache = StepCache(session, settings, _policy(settings, is_unet=bool(deep)))
-    if deep and (settings.first_blocks not in (None, 1) or settings.last_blocks):
-        session.notify("first_blocks and last_blocks are for a stack of blocks. A UNet always skips its deep layers.")
-    if not cache.is_off and not isinstance(forwards.stand_in_of(model), TappedRunner):
-        blocks = dict.fromkeys(deep, "") or _stacked_blocks(model)
-        for block, stack in blocks.items():
-            forwards.put_round(Bypass(block, cache, DeepWalk if deep else Walk, stack, len(blocks)))
-    forwards.put_round(Entrance(model, cache, decides=bool(deep)))
+    cache, deep = StepCache(session, settings, _policy(settings, model)), deep_layers(model)
+    if not deep:
+        blocks = _stacked_blocks(model)
+    elif cache.policy.last_blocks and not isinstance(forwards.stand_in_of(model), TappedRunner):
+        blocks = dict.fromkeys(deep, "")
+    else:
+        blocks = {}
+    for block, stack in () if cache.is_off else blocks.items():
+        forwards.put_round(Bypass(block, cache, DeepWalk if deep else Walk, stack, len(blocks)))
+    forwards.put_round((UnetEntrance if deep else Entrance)(model, cache))
 
 
 def record_of(model: nn.Module) -> dict[str, Any] | None:
@@ -78,9 +81,11 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
 def _why_not(model: nn.Module, settings: StepCacheSettings) -> str | None:
     if timestep_name(model) is None:
         return f"its `forward` has no argument that tells steps apart, named one of {', '.join(TIMESTEP_NAMES)}"
+    policy = _policy(settings, model)
     if deep_layers(model):
-        return None
-    count, policy = len(_stacked_blocks(model)), _policy(settings, is_unet=False)
+        fits = policy.first_blocks == 1 and policy.last_blocks <= 1
+        return None if fits else "a UNet takes only first_blocks=1, and last_blocks=0 or 1"
+    count = len(_stacked_blocks(model))
     if not count:
         return "it is neither a stack of blocks nor a UNet whose last up block has two resnets or more"
     if count <= policy.first_blocks + policy.last_blocks:
@@ -99,10 +104,8 @@ def _stacked_blocks(model: nn.Module) -> dict[nn.Module, str]:
     return {block: path for path, blocks in stacks.items() if sizes[path] >= least for block in blocks}
 
 
-def _policy(settings: StepCacheSettings, *, is_unet: bool) -> Policy:
-    presets, given = _UNET if is_unet else _STACK, settings.given()
-    if is_unet:
-        given = {name: value for name, value in given.items() if not name.endswith("_blocks")}
+def _policy(settings: StepCacheSettings, model: nn.Module) -> Policy:
+    presets, given = _UNET if deep_layers(model) else _STACK, settings.given()
     if isinstance(settings.threshold, str):
         preset = presets[given.pop("threshold")]
         return replace(preset, **given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,8 +36,8 @@ class Policy:
 class Branch:
     shapes: list[Any]  # of the model's arguments
     prompt: Any
-    probe: Tensor | None = None  # at the last computed step
-    memory: Any = None  # what the way of skipping keeps
+    probe: Any = None  # what the change is measured against
+    memory: Any = None  # what skipped results are made from
     computed: int = 0
     in_a_row: int = 0
 
@@ -59,23 +59,16 @@ class Turn:
     """One call of the model."""
 
     def __init__(self, cache: StepCache, branch: Branch, step: int, may_skip: bool) -> None:
-        self.cache, self.branch, self.step, self._may_skip = cache, branch, step, may_skip
+        self.cache, self.branch, self._may_skip = cache, branch, may_skip
+        self.time: float = step  # against which to extrapolate
         self.skips = False
-        self.walk: Any = None  # what the way of skipping needs during the call
+        self.walk: Any = None  # its way through the blocks that may be skipped
 
-    def decide(self, probe: Tensor) -> bool:
-        """Whether to skip, by how far `probe` is from what it was at the last computed step. It may keep `probe`."""
-        last = self.branch.probe
-        can_skip = self._may_skip and last is not None and last.shape == probe.shape
-        change = size = 0.0
-        if last is not None and can_skip:
-            sums = [torch.linalg.vector_norm(each, 1, dtype=_wide(each)) for each in (probe - last, last)]
-            change, size = torch.stack(sums).tolist()
-        objections, change, size = self.cache.total([float(not can_skip), change, size])
+    def decide(self, measure: Callable[[], Sequence[float]] | None) -> None:
+        """`measure` gives the change since the last computed step, and the size that it is relative to."""
+        numbers = [0.0, *measure()] if measure and self._may_skip else [1.0, 0.0, 0.0]
+        objections, change, size = self.cache.total(numbers)
         self.skips = not objections and change < self.cache.policy.threshold * size
-        if not self.skips:
-            self.branch.probe = probe
-        return self.skips
 
 
 class _PerThread(threading.local):
@@ -148,5 +141,7 @@ class StepCache:
         )
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+def l1_norms(*tensors: Tensor) -> list[float]:
+    """Read together, since each reading waits for the device."""
+    wide = torch.promote_types(tensors[0].dtype, torch.float32)
+    return torch.stack([torch.linalg.vector_norm(tensor, 1, dtype=wide) for tensor in tensors]).tolist()

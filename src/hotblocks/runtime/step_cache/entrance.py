@@ -28,9 +28,8 @@ def timestep_name(model: nn.Module) -> str | None:
 
 
 class Entrance(Envelope):
-    def __init__(self, module: nn.Module, cache: StepCache, *, decides: bool) -> None:
-        """It `decides` for a UNet, whose first layer is linear, and so shows no more change than the input does."""
-        self.module, self.cache, self._decides = module, cache, decides
+    def __init__(self, module: nn.Module, cache: StepCache) -> None:
+        self.module, self.cache = module, cache
         self._names, self._timestep = parameter_names(module), timestep_name(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,20 +49,18 @@ class Entrance(Envelope):
         if not times:
             cache.session.notify(f"The step cache skips nothing in a call without `{self._timestep}`.")
             return self.inner(*args, **kwargs)
-
-        def call(turn: Turn | None) -> tuple[bool, Any]:
-            if turn and self._decides:
-                turn.decide(given[self._names[0]].clone())
-            cache.current.turn = turn
-            try:
-                result = self.inner(*args, **kwargs)
-            finally:
-                cache.current.turn = None
-            return turn is None or turn.walk is None or turn.walk.finish(result), result
-
         # Tokens that are given, such as a video's first frame, stay at zero.
         timestep = max(float(torch.as_tensor(time).max()) for time in times)
         shapes = [
             (leaf.shape, leaf.dtype, leaf.device) for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)
         ]
-        return cache.run(call, timestep, shapes, given.get(_PROMPT))
+        return cache.run(lambda turn: self.attempt(turn, args, kwargs), timestep, shapes, given.get(_PROMPT))
+
+    def attempt(self, turn: Turn | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
+        """Whether the result is sound, and the result."""
+        self.cache.current.turn = turn
+        try:
+            result = self.inner(*args, **kwargs)
+        finally:
+            self.cache.current.turn = None
+        return turn is None or turn.walk is None or turn.walk.finish(result), result

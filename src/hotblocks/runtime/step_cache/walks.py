@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hotblocks._torch import pytree
 from hotblocks.compiler.values import SCALARS
 from hotblocks.runtime.forwards import Envelope
-from hotblocks.runtime.step_cache.cache import StepCache, Turn
+from hotblocks.runtime.step_cache.cache import StepCache, Turn, l1_norms
 from hotblocks.runtime.step_cache.history import History
 
 # Each has a history to keep. A model that alternates two kinds of block would have one for every block.
@@ -75,8 +75,8 @@ class Walk:
         self._turn, self._policy = turn, turn.cache.policy
         self._known: _Route | None = turn.branch.memory
         self._route = _Route(probe=self._known and self._known.probe)
-        self._first = self._count_first()
-        self._end = (len(self._known.stops) if self._known else count) - self._policy.last_blocks
+        self._first, self._last = self._count_always_run()
+        self._end = (len(self._known.stops) if self._known else count) - self._last
         self._index = -1
         self._kind: Any = None
         self._inputs: list[Tensor | None] = []  # of the stretch that is running
@@ -99,7 +99,7 @@ class Walk:
         leaves, structure = pytree.tree_flatten(result)
         self._route.stops.append(_Stop(block, structure, list(map(_blanked, leaves))))
         if index == self._first - 1:
-            self._turn.decide(self._probe(_values(leaves)))
+            self._decide(self._probe(_values(leaves)))
         elif is_between:
             self._leave(_values(leaves))
         return result
@@ -121,18 +121,25 @@ class Walk:
         if known is not None and not is_as_before:
             turn.branch.memory = turn.branch.probe = None  # The next step learns the new way.
             return True
-        if not route.stretches or self._index + 1 - self._policy.last_blocks != self._end:
+        if not route.stretches or self._index + 1 - self._last != self._end:
             route.stretches, turn.branch.probe = [], None  # Only now is it known where the last blocks begin.
         for stretch in route.stretches:
             gains = self._gains[stretch.start]
             stretch.histories = stretch.histories or [History(self._policy.order) for _ in gains]
             for history, gain in zip(stretch.histories, gains, strict=True):
-                history.add(turn.step, gain)
+                history.add(turn.time, gain)
         turn.branch.memory = route
         return True
 
-    def _count_first(self) -> int:
-        return self._policy.first_blocks
+    def _count_always_run(self) -> tuple[int, int]:
+        return self._policy.first_blocks, self._policy.last_blocks
+
+    def _decide(self, probe: Tensor) -> None:
+        turn, last = self._turn, self._turn.branch.probe
+        is_comparable = last is not None and last.shape == probe.shape
+        turn.decide((lambda: l1_norms(probe - last, last)) if is_comparable else None)
+        if not turn.skips:
+            turn.branch.probe = probe
 
     def _probe(self, outputs: list[Tensor]) -> Tensor:
         (start,) = self._inputs
@@ -182,7 +189,7 @@ class Walk:
         stop = self._known.stops[self._index]
         if self._index == stretch.end:
             pairs = zip(stretch.histories, _chosen(self._inputs, stretch.bases), strict=True)
-            values = (history.predict(self._turn.step, base) for history, base in pairs)
+            values = (history.predict(self._turn.time, base) for history, base in pairs)
         else:
             values = (self._nan(leaf) for leaf in stop.leaves if isinstance(leaf, _Blank))
         leaves = [next(values) if isinstance(leaf, _Blank) else leaf for leaf in stop.leaves]
@@ -197,8 +204,8 @@ class Walk:
 class DeepWalk(Walk):
     """Through the deep layers of a UNet that is not one graph. They are one stretch, and add to nothing."""
 
-    def _count_first(self) -> int:
-        return 0  # The model's input has decided.
+    def _count_always_run(self) -> tuple[int, int]:
+        return 0, 0  # Those have no bypass.
 
     def _starts_stretch(self, block: Bypass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return not self._route.stretches

@@ -98,11 +98,11 @@ class TappedRunner(Runner):
         runner, branch = self._runners[turn.skips], turn.branch
         runner.place = self.place
         if turn.skips:
-            result = runner(*args, **kwargs, deep_features=branch.memory.predict(turn.step))
+            result = runner(*args, **kwargs, deep_features=branch.memory.predict(turn.time))
         else:
             result, features = runner(*args, **kwargs)
             branch.memory = branch.memory or History(turn.cache.policy.order)
-            branch.memory.add(turn.step, features)
+            branch.memory.add(turn.time, features)
         if self.session.has_run_eager(runner.name):
             turn.cache.turn_off("its graphs did not compile. With compile=False, the cache works in eager")
         return result

@@ -1,0 +1,85 @@
+"""When a UNet skips a step, and what it returns if none of its layers run.
+
+Its first layer is linear, so the input shows the change as well as that would. Time is measured by how far the input
+has moved, which differs eightyfold between a picture's first and last steps. On the trained DDPM model, extrapolating
+the result against that distance, rather than against the step's number, is worth about 4 dB.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotblocks._torch import pytree
+from hotblocks.runtime.step_cache.cache import Turn, l1_norms
+from hotblocks.runtime.step_cache.entrance import Entrance
+from hotblocks.runtime.step_cache.history import History
+
+# Makes a threshold skip about as large a share of a UNet's steps as it is usual to skip of a transformer's.
+_SCALE = 5
+
+
+@dataclass
+class _Path:
+    """Of the input, through one picture."""
+
+    origin: Tensor
+    latest: Tensor
+    length: float = 0.0
+    length_when_computed: float = 0.0
+
+
+class UnetEntrance(Entrance):
+    def attempt(self, turn: Turn | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
+        if turn is None:
+            return super().attempt(turn, args, kwargs)
+        sample = (args[0] if args else kwargs[self._names[0]]).clone()
+        _decide(turn, sample)
+        if self.cache.policy.last_blocks:
+            return super().attempt(turn, args, kwargs)
+        forecast = turn.branch.memory = turn.branch.memory or _Forecast(self.cache.policy.order)
+        if turn.skips:
+            return True, forecast.predict(turn.time, sample)
+        _, result = super().attempt(turn, args, kwargs)
+        forecast.add(turn.time, sample, result)
+        return True, result
+
+
+def _decide(turn: Turn, sample: Tensor) -> None:
+    is_first = turn.branch.probe is None
+    path = turn.branch.probe = turn.branch.probe or _Path(sample, sample)
+    moved, progress, size = l1_norms(sample - path.latest, sample - path.origin, sample)
+    # By the element, so that half precision can hold a value over a length.
+    path.latest, path.length = sample, path.length + moved / sample.numel()
+    change = (path.length - path.length_when_computed) * sample.numel()
+    # Early on, the input hardly changes, but what it has gained of the picture does. Late, it is the other way round.
+    relative = change and sum(change / each if each else float("inf") for each in (progress, size))
+    turn.decide(None if is_first else lambda: (relative, _SCALE))
+    turn.time = path.length
+    if not turn.skips:
+        path.length_when_computed = path.length
+
+
+class _Forecast:
+    """A predicted noise follows its input. Without that, an error in the input would grow over the skipped steps."""
+
+    def __init__(self, order: int) -> None:
+        self._samples, self._outputs = History(order), History(order)
+        self._response: Tensor | None = None
+
+    def add(self, time: float, sample: Tensor, result: Any) -> None:
+        (output, *self._others), self._structure = pytree.tree_flatten(result)
+        self._dtype, wide = output.dtype, torch.promote_types(output.dtype, torch.float32)
+        output, sample = output.to(wide, copy=True), sample.to(wide)
+        self._outputs.add(time, output)
+        if output.shape == sample.shape:
+            self._samples.add(time, sample)
+            self._response = (output * sample).sum() / sample.square().sum().clamp(min=torch.finfo(wide).tiny)
+
+    def predict(self, time: float, sample: Tensor) -> Any:
+        followed = None if self._response is None else self._response * (sample - self._samples.predict(time))
+        output = self._outputs.predict(time, followed).to(self._dtype)
+        return pytree.tree_unflatten([output, *self._others], self._structure)
