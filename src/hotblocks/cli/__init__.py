@@ -14,6 +14,7 @@ from hotblocks.cli.bench import BenchCommand, bench
 from hotblocks.cli.explain import explain
 from hotblocks.cli.export import ExportCommand, export
 from hotblocks.cli.generate import generate
+from hotblocks.cli.import_noise import without_import_noise
 from hotblocks.cli.inspect import inspect
 from hotblocks.cli.job_flags import JobCommand
 from hotblocks.cli.tune import TuneCommand, tune
@@ -55,7 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        return app(words or ["--help"], prog_name="hotblocks", standalone_mode=False) or 0
+        with without_import_noise():
+            return app(words or ["--help"], prog_name="hotblocks", standalone_mode=False) or 0
     except HotblocksError as error:
         return _fail(str(error))
     except typer.TyperException as error:

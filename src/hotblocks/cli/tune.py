@@ -14,6 +14,7 @@ import typer
 from hotblocks.cli.job_flags import JobCommand, job_flags, number, read_job
 from hotblocks.cli.option_flags import flag, with_flags_of
 from hotblocks.errors import HotblocksError
+from hotblocks.options import Options
 from hotblocks.tuning.figures import check_matplotlib
 from hotblocks.tuning.settings_file import SettingsFile
 
@@ -90,6 +91,8 @@ def tune(
     check_matplotlib()
 
     display, asked = Display(), Setting(*map(job.options.get, _LOSSY))
+    if asked.quantize:
+        _check_can_quantize(job)
     job = replace(job, options={name: value for name, value in job.options.items() if name not in _LOSSY})
     with display.catching_warnings():
         with Studio(job, display) as studio:
@@ -100,6 +103,14 @@ def tune(
         print(json.dumps({**outcome.to_dict(), "files": list(map(str, files))}))
     else:
         print(outcome, *files, sep="\n")
+
+
+def _check_can_quantize(job: Job) -> None:
+    """Its trials come last, which is too late to learn that torchao is missing or the device lacks the format."""
+    from hotblocks import quantize
+    from hotblocks.placement import choose_device
+
+    quantize.check_options(Options.from_keywords(job.options), choose_device(job.options.get("device", "auto")))
 
 
 class _Shots:

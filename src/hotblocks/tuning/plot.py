@@ -60,7 +60,8 @@ def draw_plot(path: Path, title: str, bar: float, trials: list[Trial], verdict: 
 
 def _draw_series(axes: Any, trials: list[Trial], speed: Callable[[Trial], float], top: float) -> None:
     for series, style in _STYLES.items():
-        members = sorted((trial for trial in trials if trial.series == series), key=lambda trial: -trial.computed)
+        members = [trial for trial in trials if trial.series == series]
+        members.sort(key=lambda trial: (-trial.computed, -trial.psnr))
         orders = sorted(set(map(_order, members)), key=str) if series == THRESHOLD else [None]
         for order in orders if members else ():
             line = [trial for trial in members if order in (None, _order(trial))]
@@ -73,6 +74,8 @@ def _draw_series(axes: Any, trials: list[Trial], speed: Callable[[Trial], float]
 
 
 def _annotate(axes: Any, text: str, point: tuple[float, float], colour: str, *, below: bool = False) -> None:
+    if any(other.xy == point and other.get_color() == colour for other in axes.texts):
+        return  # Close thresholds often skip the very same steps.
     offset = (6, -13 if below else 5)
     axes.annotate(text, point, xytext=offset, textcoords="offset points", fontsize=8, color=colour, **PLAIN)
 
