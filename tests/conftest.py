@@ -19,7 +19,11 @@ STARTUP = Path(__file__).parent / "startup"
 LONGEST = ["test_every_model", "test_bench_training", "test_pipelines", "test_parallel", "test_main_job"]
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # For a test that traces each of its examples. Half of them count as slow.
+    settings.register_profile(
+        "traced", settings.default, max_examples=12 if "not slow" in config.option.markexpr else 25
+    )
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     # For each new cache folder, Inductor would compile a trial program for each kind of vector that the CPU has.

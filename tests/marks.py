@@ -1,4 +1,4 @@
-"""Marks for one case of a parametrised test."""
+"""Marks for one case of a parametrised test, and which cases they leave in a run."""
 
 import pytest
 
@@ -6,3 +6,9 @@ import pytest
 def slow(*values, codegen=False, **keywords):
     """A case that repeats what another one shows. `make test` leaves it out, and `make test-all` runs it."""
     return pytest.param(*values, marks=[pytest.mark.slow, *[pytest.mark.codegen] * codegen], **keywords)
+
+
+def selected(request, fixture, parameter):
+    """The values of `parameter` in this run's tests that use `fixture`, for one that does all their work at once."""
+    users = [item for item in request.session.items if fixture in item.fixturenames]
+    return list(dict.fromkeys(item.callspec.params[parameter] for item in users))

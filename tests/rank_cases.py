@@ -23,6 +23,8 @@ from every_model.recipe import Shape, model_class
 from loras import make_lora
 from PIL import Image
 from tiny_pipelines import call_kwargs, pixels
+from together.cells import BY_NAME
+from together.ranks import check_as_a_rank
 from torch.utils._pytree import tree_leaves
 
 import hotblocks
@@ -192,6 +194,12 @@ def ranks_that_take_different_paths_stay_in_step(folder):
     if rank == 0:
         assert_close(model(**keywords), want)
         assert hotblocks.report(model).compiles == 1
+
+
+@case
+def wan_is_split_streamed_cached_quantised_and_adapted(folder):
+    """One cell of the matrix, in a start that `make test` makes anyway."""
+    assert check_as_a_rank(BY_NAME["wan-streamed-step_cache-int8-lora-context-cold"], folder).problems == []
 
 
 @case

@@ -51,7 +51,7 @@ class Pair:
 @pytest.mark.parametrize(
     ("name", "kinds", "options"),
     [
-        ("wan", 1, {}),
+        slow("wan", 1, {}),
         ("wan", 1, {"streamed": True}),
         slow("flux", 2, {}),
         slow("flux", 2, {"streamed": True}),

@@ -37,8 +37,8 @@ class LouderFluxProcessor(Louder, FluxAttnProcessor):
 class User:
     """Each method is one thing that people do. It returns False where diffusers itself does not allow that now."""
 
-    def __init__(self, name):
-        self.name, self.pipe = name, build(name)
+    def __init__(self, name, config):
+        self.name, self.pipe = name, build(name, **config)
         self.model = getattr(self.pipe, denoiser_name(self.pipe))
         self.adapters, self.call, self.hook = [], {}, None
         self.is_fused = self.is_merged = self.has_ip_adapter = self.has_freeu = False
@@ -144,10 +144,17 @@ ACTIONS = sorted(name for name in vars(User) if name[0] != "_" and name != "draw
 
 
 @pytest.mark.parametrize(
-    ("name", "streamed", "seed"), [slow("flux", False, 0), ("flux", True, 1), slow("sd", False, 2), slow("sd", True, 3)]
+    ("name", "config", "streamed", "seed"),
+    [
+        ("flux", {"num_single_layers": 0}, True, 1),  # Most changes cost a graph for each kind of block.
+        slow("flux", {}, False, 0),
+        slow("flux", {}, True, 1),
+        slow("sd", {}, False, 2),
+        slow("sd", {}, True, 3),
+    ],
 )
-def test_any_sequence_of_changes_takes_effect(name, streamed, seed):
-    user, eager, dice = User(name), User(name), random.Random(seed)
+def test_any_sequence_of_changes_takes_effect(name, config, streamed, seed):
+    user, eager, dice = User(name, config), User(name, config), random.Random(seed)
     budget = int(0.9 * sum(weight.nbytes for weight in user.model.parameters())) if streamed else None
     hotblocks.optimize(user.pipe, backend="eager", memory=budget)
     # Every action comes up twice, in a random order, so that what one switches on is also switched off.

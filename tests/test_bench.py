@@ -12,6 +12,7 @@ import psutil
 import pytest
 import tiny_pipelines
 import torch
+from marks import slow
 
 from hotblocks import HotblocksError
 from hotblocks.bench.accuracy import matches_eager, relative_rmse
@@ -195,6 +196,7 @@ def test_a_checkpoint_is_measured(tmp_path, capsys):
     assert ours["cold_compiles"] > 0 and ours["cold_cache_hits"] == 0
 
 
+@pytest.mark.slow
 def test_a_failing_peer_leaves_the_other_rows(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(PEERS, "unknown-to-workers", PEERS["eager"])
     flags = ["--peers=unknown-to-workers", "--dtype=bf16", "--rounds=1", f"--output={tmp_path / 'a.csv'}"]
@@ -208,7 +210,7 @@ def test_a_failing_peer_leaves_the_other_rows(tmp_path, monkeypatch, capsys):
 
 
 @linux_only
-@pytest.mark.parametrize(("signal_name", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
+@pytest.mark.parametrize(("signal_name", "status"), [("SIGINT", 130), slow("SIGKILL", -9)])
 def test_nothing_outlives_the_command(signal_name, status, tmp_path):
     command = [sys.executable, "-m", "hotblocks", *TINY_QWEN, "--peers=eager", "--rounds=300"]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}

@@ -10,6 +10,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
+from marks import slow
 
 from hotblocks import HotblocksError
 from hotblocks.bench.accuracy import relative_rmse
@@ -63,9 +64,9 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.codegen
-def test_torchbench_line_on_a_cpu(tmp_path, capsys):
-    assert main([*ON_CPU, "--output=speedup.csv"]) == 0
+@pytest.mark.parametrize("flags", [pytest.param(QUICK, id="quick"), slow([], codegen=True, id="as typed")])
+def test_torchbench_line_on_a_cpu(flags, tmp_path, capsys):
+    assert main([*ON_CPU, *flags, "--output=speedup.csv"]) == 0
     out = capsys.readouterr().out
     [line] = lines_of(tmp_path / "speedup.csv")
     assert ", ".join(line) == (

@@ -61,7 +61,7 @@ def check_streamed(pipe, budget):
     assert not any("outside" in note for note in report.notes)
 
 
-@pytest.mark.parametrize("name", [slow(name) if name in ("sdxl", "ddpm") else name for name in NAMES])
+@pytest.mark.parametrize("name", [slow(name) if name in ("sd", "sdxl", "ddpm") else name for name in NAMES])
 def test_loaded_in_a_budget_it_matches_eager(name, saved):
     eager = build(name)
     budget = tight_budget(eager)
@@ -93,7 +93,7 @@ def test_generated_code_gives_the_same_bits_streamed_and_resident(saved):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["qwen_edit", "flux"])
+@pytest.mark.parametrize("name", [slow("qwen_edit"), "flux"])
 def test_with_cuda_graphs_and_true_guidance(name, device, saved, monkeypatch):
     monkeypatch.setitem(STREAMS, "cpu", SimulatedStreams)
     monkeypatch.setitem(GRAPH_POOLS, "cpu", SimulatedPool)

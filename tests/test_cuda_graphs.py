@@ -85,7 +85,7 @@ def test_outputs_belong_to_the_caller(device):
     ("model", "make_input", "sizes"),
     [
         (Stack(depth=6), tokens, 30),
-        (torch.nn.Conv1d(2, 2, 3, padding=1), lambda length: torch.ones(1, 2, length), 3 * MOST_SHAPES),
+        slow(torch.nn.Conv1d(2, 2, 3, padding=1), lambda length: torch.ones(1, 2, length), 3 * MOST_SHAPES),
     ],
     ids=["one graph", "a graph a size"],
 )

@@ -117,6 +117,7 @@ def test_a_breakpoint_from_the_last_run_needs_no_debug_block(folder, store, no_g
     assert printed.getvalue().count(f"> {graph}({line})forward()") == 2
 
 
+@pytest.mark.slow
 def test_a_pipeline_under_torch_compile(folder):
     pipe = tiny_pipelines.build("flux")
     expected = tiny_pipelines.pixels(pipe(**tiny_pipelines.call_kwargs("flux")))

@@ -1,7 +1,7 @@
 """The check of docs/models.md, with no code generation.
 
-Tracing every model takes too long for each commit. Those in `CHECKED` get the whole check. `make test-all` adds those
-in `SLOW`, and runs the other recipes in eager. `python -m every_model --backend eager` checks them all.
+Tracing every model takes too long for each commit. Those in `QUICK` get the whole check. `make test-all` adds the rest
+of `CHECKED`, and runs the other recipes in eager. `python -m every_model --backend eager` checks them all.
 """
 
 import functools
@@ -17,19 +17,16 @@ from marks import slow
 import hotblocks
 
 # fmt: off
-NAMED = [
-    "sd", "sdxl", "sd3", "flux", "flux2", "qwen_image", "z_image", "wan", "hunyuan_video", "ltx", "cogvideox", "sana",
-    "pixart", "dit",
+# Many other tests run SD, Qwen-Image and Wan, resident and streamed.
+QUICK = ["sd3", "flux", "ltx", "sana", "pixart", "dit", "controlnet", "controlnet_flux"]
+SLOW = [
+    "sd", "sdxl", "flux2", "qwen_image", "z_image", "wan", "hunyuan_video", "cogvideox", "controlnet_sd3",
+    "controlnet_qwen_image", "controlnet_sana", "controlnet_hunyuan_dit", "cogview3", "cogview4", "ernie_image",
+    "glm_image", "lumina", "omnigen", "prx", "chronoedit", "sana_video", "stable_audio", "prior", "auraflow", "bria",
+    "flux3", "hunyuan_dit", "longcat_image", "ovis_image",
 ]
-# Each kind of block takes seconds to trace, so most of these have one kind, or share it with a model above.
-OTHERS = [
-    "controlnet", "controlnet_flux", "controlnet_sd3", "controlnet_qwen_image", "controlnet_sana",
-    "controlnet_hunyuan_dit", "cogview3", "cogview4", "ernie_image", "glm_image", "lumina", "omnigen", "prx",
-    "chronoedit", "sana_video", "stable_audio", "prior",
-]
-SLOW = ["auraflow", "bria", "flux3", "hunyuan_dit", "longcat_image", "ovis_image"]
 # fmt: on
-CHECKED = NAMED + OTHERS
+CHECKED = QUICK + SLOW
 
 
 @functools.cache
@@ -37,16 +34,17 @@ def checked(name):
     return check(RECIPES[name], "eager")
 
 
-@pytest.mark.parametrize("name", [*CHECKED, *map(slow, SLOW)])
+@pytest.mark.parametrize("name", [*QUICK, *map(slow, SLOW)])
 def test_model_matches_eager_resident_and_streamed(name):
     assert problems(checked(name)) == []
 
 
+@pytest.mark.slow
 def test_thirty_classes_pass():
     assert len({RECIPES[name].class_name for name in CHECKED if not problems(checked(name))}) >= 30
 
 
-@pytest.mark.parametrize("name", ["sana", "hunyuan_video", "sana_video"])
+@pytest.mark.parametrize("name", ["sana", slow("hunyuan_video"), slow("sana_video")])
 def test_sizes_as_ints_and_convolutions_in_blocks_cost_no_graph(name):
     assert checked(name)["resident"]["extra_graphs"] == []
 

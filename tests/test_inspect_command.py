@@ -79,6 +79,7 @@ os.chdir('my code')
     assert bool(report(tmp_path)["crash"]) == (ending != "" and "exit" not in ending)
 
 
+@pytest.mark.slow
 def test_a_program_that_used_depyf_exits_quietly(tmp_path, stock_python):
     source = """\
 import torch
@@ -100,6 +101,7 @@ with depyf.prepare_debug("dumps"):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_the_scripts_own_logging_and_settings_keep_working(tmp_path):
     setup = """\
 import logging, os, re

@@ -79,6 +79,7 @@ def test_highlighting_changes_no_character(lines, suffix):
     assert [html.unescape(re.sub(r'<i class="\w">|</i>', "", str(line))) for line in drawn] == lines
 
 
+@pytest.mark.slow
 def test_a_huge_recording_gives_a_page_of_bounded_size():
     graph = "class GraphModule:\n" + '    add: "f32[8]" = torch.ops.aten.add.Tensor(a, b);  a = None\n' * 1000
     recording = Recording(began=0)

@@ -175,6 +175,7 @@ def test_a_kernel_refuses_what_it_would_misread():
         kernels.operators().linear(random(4, 64).double(), random(32, 64), None)
 
 
+@settings.get_profile("traced")
 @given(
     size=st.tuples(st.integers(3, 9), st.integers(3, 9)),
     geometry=st.sampled_from([{}, {}, {}, {"stride": 2}, {"padding": 0}, {"padding": 2, "dilation": 2}, {"groups": 2}]),

@@ -159,6 +159,7 @@ def test_one_that_fails_leaves_the_pipeline_as_it_was(monkeypatch):
     assert_unchanged("wan", pipe)
 
 
+@pytest.mark.slow
 def test_a_dora_loads_into_one_that_is_compiled_itself():
     pipe, lora = fresh("wan"), factors("wan", r".*block\.0\..*SelfAttention\.v$")
     ((path, (down, up, alpha)),) = lora.items()

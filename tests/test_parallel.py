@@ -14,6 +14,7 @@ import tiny_pipelines
 import torch
 from command_line import assert_same, command, plain  # noqa: F401
 from every_model import RECIPES
+from marks import selected, slow
 from rank_cases import CASES
 from rank_launch import environment, error_lines, finish, torchrun
 
@@ -31,11 +32,12 @@ def one_rank(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    return torchrun("-m", "rank_cases", tmp_path_factory.mktemp("ranks"), seconds=900)
+def two_ranks(request, tmp_path_factory):
+    cases = selected(request, "two_ranks", "case")
+    return torchrun("-m", "rank_cases", tmp_path_factory.mktemp("ranks"), *cases, seconds=900)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [slow(case) if case.startswith("every_model") else case for case in CASES])
 def test_on_two_ranks(two_ranks, case):
     status, out, err = two_ranks
     assert status == 0 and f"{case}: passed" in out, out + err
@@ -85,6 +87,7 @@ def test_bad_input_under_torchrun_is_one_message(tmp_path):
     assert not re.search(r'File ".*hotblocks/', err)
 
 
+@pytest.mark.slow
 def test_one_ranks_error_is_printed_once_and_ends_the_busy_one():
     status, _, err = torchrun("-m", "rank_fates", "fails")
     assert status and error_lines(err) == ["error: rank 1: Out of luck."]

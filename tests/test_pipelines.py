@@ -183,6 +183,7 @@ def test_a_pipeline_made_by_from_pipe_shares_the_graphs():
     assert_same_run(hotblocks.optimize(editor, backend="eager"), eager, "sd", image=image, strength=1.0)
 
 
+@pytest.mark.slow
 def test_a_lora_loaded_afterwards_takes_effect_at_each_scale():
     peft = pytest.importorskip("peft")
     pipe, eager = hotblocks.optimize(build("wan"), backend="eager", strict=True), build("wan")

@@ -44,6 +44,7 @@ def test_complex_operations_without_a_rule_are_left_whole(function):
     assert check(function, random(3, 4, dtype=torch.cfloat))[0] == []
 
 
+@settings.get_profile("traced")
 @given(
     size=st.tuples(st.integers(1, 7), st.integers(1, 7)),
     channels=st.tuples(st.integers(1, 5), st.integers(1, 5)),
@@ -64,6 +65,7 @@ def test_upsampling_folds_only_where_it_is_exact(size, channels, variant, scale,
 
 
 @needs_onednn
+@settings.get_profile("traced")
 @given(
     kernel=st.tuples(st.integers(1, 3), st.integers(1, 3)),
     stride=st.integers(1, 2),
@@ -80,6 +82,7 @@ def test_onednn_convolutions(kernel, stride, padding, dilation, groups):
     assert ("oneDNN convolutions" in applied) != is_pointwise
 
 
+@settings.get_profile("traced")
 @given(
     size=st.tuples(st.integers(5, 6), st.integers(5, 7)),
     kernel=st.tuples(st.integers(1, 3), st.integers(1, 3)),

@@ -84,6 +84,7 @@ def test_after_a_kill_the_store_is_sound_and_serves_a_fine_tune_with_no_compiler
     assert finish(start("aoti", 1, CXX="no-such-compiler")) == (0, 1, False)
 
 
+@pytest.mark.slow
 def test_two_processes_that_start_together_compile_once(store, tmp_path):
     (meeting := tmp_path / "meeting").mkdir()
     processes = [start("eager", seed, meeting) for seed in (0, 1)]
@@ -337,6 +338,7 @@ def test_a_stale_copy_is_explained_where_nothing_can_be_compiled(copied, monkeyp
         run()
 
 
+@pytest.mark.slow
 def test_a_read_only_mount_serves(copied):
     script = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && ! test -w "$0" && exec "$@"'
     under = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, copied]

@@ -10,6 +10,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from marks import selected, slow
 from PIL import Image
 
 TESTS = Path(__file__).parent
@@ -18,8 +19,8 @@ CASES = [
     "ddp_before_optimize",
     "all_reduce_overlaps_the_backward_pass",
     "fsdp_after_optimize",
-    "fsdp_before_optimize",
-    "accelerate_with_accumulation",
+    slow("fsdp_before_optimize"),
+    slow("accelerate_with_accumulation"),
 ]
 
 
@@ -35,7 +36,7 @@ def ranks(request, tmp_path_factory):
     if request.param == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     folder = tmp_path_factory.mktemp("ranks")
-    return folder, torchrun(TESTS / "training_ranks.py", folder, request.param, *CASES)
+    return folder, torchrun(TESTS / "training_ranks.py", folder, request.param, *selected(request, "ranks", "case"))
 
 
 @pytest.mark.parametrize("case", CASES)
