@@ -7,7 +7,7 @@ PYTHON := $(VENV)/bin/python
 SETUP := $(VENV)/installed
 endif
 
-.PHONY: demo test test-all lint models gpu-test gpu-bench
+.PHONY: demo test test-all lint models matrix gpu-test gpu-bench
 
 # The revision is pinned so that the pictures are always those in the README.
 demo: $(SETUP)
@@ -26,6 +26,10 @@ test test-all: $(SETUP)
 models: $(SETUP)
 	PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m every_model --jobs 2
 
+# Runs every pair of features, and rewrites the table in docs/together.md.
+matrix: $(SETUP)
+	OMP_NUM_THREADS=1 PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m together
+
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -39,7 +43,7 @@ $(VENV)/installed: pyproject.toml
 # The GPU targets run in parts that are sized to take under 10 minutes each. PARTS picks some.
 
 gpu-test: PARTS ?= cuda_graphs pipelines streaming budgets adapters training training_ranks parallel \
-	bench_training bench_engines export_tensorrt attention
+	bench_training bench_engines export_tensorrt attention quantize together together_ranks soak
 gpu-test: $(SETUP)
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no CUDA device.')"
 	status=0; for part in $(PARTS); do $(PYTHON) -m pytest -m gpu tests/test_$$part.py || status=1; done; exit $$status

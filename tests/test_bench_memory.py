@@ -189,6 +189,8 @@ def test_differing_from_resident_is_unsound_unless_eager_is_matched():
     [
         ("flux --memory auto", "same budget"),
         ("flux --memory 8", "8GiB"),
+        ("flux --memory 1GiB --quantize int8", "streamed-int8"),
+        ("flux --step-cache fast", "hotblocks tune"),
         ("flux --memory 1GiB --peers compile", "streamed"),
         ("flux --memory 1MiB --peers cache-dit", "No row can run"),
     ],
@@ -234,6 +236,17 @@ def test_rows_are_measured_in_heats_beside_the_resident_one(cache, tmp_path, mon
     assert "| streamed " in capsys.readouterr().out
     assert not list(cache.glob("hotblocks-bench-*"))
     assert not [child for child in psutil.Process().children() if "hotblocks.bench.worker" in child.cmdline()]
+
+
+@linux_only
+@pytest.mark.slow
+def test_a_quantised_row_reads_its_own_file_and_is_compared_with_its_own_eager(cache, tmp_path):
+    flags = ["--memory=5MiB", "--backend=eager", "--rounds=1", f"--output={tmp_path / 'a.json'}"]
+    assert main([*TINY, *flags, "--peers=streamed,streamed-int8"]) == 0
+    full, small = json.loads((tmp_path / "a.json").read_text())["rows"]
+    assert small["matches_eager"] and small["relative_rmse"] < 1e-5
+    assert 0 < small["bytes_moved_per_step"] < 0.3 * full["bytes_moved_per_step"]
+    assert small["uncached_disk_bytes"] > MIB > 4 * small["disk_bytes"]
 
 
 @linux_only

@@ -89,7 +89,6 @@ def test_300_calls_with_changing_shapes_and_adapters(device, tmp_path, monkeypat
             if (call + 1) % ROUND == 0:
                 readings.append(gauges.read())
 
-    print(*readings, sep="\n")
     # The first round compiles, and the second finds every bounded cache full.
     assert gauges.growth(readings[1], readings[-1]) == {}
     report = hotblocks.report(pipe)

@@ -27,7 +27,7 @@ def picture(psnr):
 class Model:
     """A threshold of 0.25 gives 40 dB at order 1, and each doubling costs 10 dB."""
 
-    def __init__(self, *, order_2=0, fresh=0, fewer=-12, skipped_cost=0.1, nan_above=math.inf, int8_cost=1.0):
+    def __init__(self, *, order_2=0, bare=0, fresh=0, fewer=-12, skipped_cost=0.1, nan_above=math.inf, int8_cost=1.0):
         vars(self).update(locals())
         self.calls = []
 
@@ -45,7 +45,8 @@ class Model:
             elif threshold > self.nan_above:
                 raise HotblocksError("The result holds NaNs.")
             computed = 1 / (1 + 10 * threshold)
-            rest = (1 - computed) * self.skipped_cost
+            rest = (1 - computed) * self.skipped_cost * (cache.last_blocks != 0)
+            loss -= self.bare * (cache.last_blocks == 0)
             psnr = 40 - 10 * math.log2(threshold / 0.25) + self.order_2 * (cache.order == 2) - loss
         seconds = (computed + rest) * (self.int8_cost if setting.quantize else 1)
         psnr = min(psnr, 50) if setting.quantize else psnr
@@ -58,7 +59,7 @@ def tune(model, bar, trials=14, **scope):
     search.explore(bar)
     searched = len(search.trials)
     verdict = confirm(search, bar, model, lambda: [Shot(None, next(seeds)) for _ in range(2)], said.append)
-    assert searched <= trials + 4 * bool(scope)
+    assert searched <= trials + ("step_cache" in scope) + 3 * ("quantize" in scope)
     return search, verdict
 
 
@@ -86,9 +87,10 @@ def test_it_ends_within_a_decibel_and_a_half_of_the_bar(bar):
     assert {trial.series for trial in search.trials} == {"preset", "threshold", "interval", "fewer steps"}
 
 
+@pytest.mark.parametrize("is_unet", [False, True])
 @pytest.mark.parametrize("trials", range(6, 14))
-def test_any_budget_is_kept_and_has_every_series(trials):
-    search, verdict = tune(Model(), 40, trials)
+def test_any_budget_is_kept_and_has_every_series(trials, is_unet):
+    search, verdict = tune(Model(), 40, trials, is_unet=is_unet)
     assert len({trial.series for trial in search.trials}) == 4
     assert verdict.chosen.psnr >= 40
 
@@ -96,6 +98,11 @@ def test_any_budget_is_kept_and_has_every_series(trials):
 @pytest.mark.parametrize(("gain", "order"), [(4, 2), (-4, 1)])
 def test_it_takes_the_better_order(gain, order):
     assert cache_of(tune(Model(order_2=gain), 40)[1]).order == order
+
+
+@pytest.mark.parametrize(("gain", "is_unet", "last_blocks"), [(-1, True, 0), (-9, True, None), (-1, False, None)])
+def test_a_unet_skips_its_outer_layers_too_where_that_costs_little(gain, is_unet, last_blocks):
+    assert cache_of(tune(Model(bare=gain), 40, is_unet=is_unet)[1]).last_blocks == last_blocks
 
 
 def test_fewer_steps_win_where_they_are_faster():

@@ -36,8 +36,8 @@ def optimize(model: Model, **options: Any) -> Model:
     """Make a diffusers pipeline, or any module, run compiled. Changes it in place, and returns it.
 
     Blocks compile at their first call, or load from the store. Calling this again replaces the options: `device`,
-    `dtype`, `memory`, `mode`, `shapes`, `cuda_graphs`, `backend`, `bundle`, `compile`, `strict`, `parallel` and
-    `attention`. With none, it keeps device and dtype.
+    `dtype`, `memory`, `mode`, `shapes`, `cuda_graphs`, `backend`, `bundle`, `compile`, `strict`, `parallel`,
+    `attention`, `step_cache` and `quantize`. With none, it keeps device and dtype, and does nothing lossy.
     """
     chosen = Options.from_keywords(options)
     components, notes = components_of(model), []

@@ -105,8 +105,10 @@ def _problems(cell, folder, options):
     alone = cell.parallel == "none"
     rank, share = (0, lambda value: [value]) if alone else (join().rank, join().share)
     numbers = [rank, rank + 1] if cell.parallel == "data" else [0, 1]  # The second finds what the first left behind.
-    model, budget = folder / f"model-{rank}", None
-    families.fresh(cell.family).save_pretrained(model)
+    model, budget = folder / "model", None
+    if rank == 0:
+        families.fresh(cell.family).save_pretrained(model)
+    share(None)  # waits for that
     if cell.memory == "streamed":
         budget = tight_budget(counterpart(cell, "cpu"))
 

@@ -35,7 +35,7 @@ _PEERS_HELP = (
     "Engines: aoti, onnx, openvino and tensorrt driven by hand, each also with hotblocks- in front; "
     "hotblocks-inductor; compile-tensorrt. Default: those that suit the device. "
     "With --memory: resident, streamed, diffusers, accelerate and cache-dit, the last three also with -compiled. "
-    "Default: all."
+    "Default: all of those. Also streamed-int8, streamed-fp8 and streamed-int4."
 )
 _ROUNDS_HELP = "How many times each peer's step is timed. Default: 10, or 3 with --memory."
 _SIDE_HELP = "The image's, in pixels. A workload's default: 512, or 256 for vae_decoder."
@@ -43,6 +43,8 @@ MEMORY_EXAMPLE = "hotblocks bench qwen_image --layers 12 --dtype bf16 --memory 2
 _NO_USE = {
     "parallel": "it measures one denoiser's step. For several ranks, use --training --ddp --multiprocess",
     "bundle": "every row is built from the same weights. To measure an engine, use --backend",
+    "step_cache": "it repeats one step, which a cache would always skip. To measure whole pictures, use hotblocks tune",
+    "quantize": "its rows are compared at equal precision. Use --memory with --peers streamed,streamed-int8",
 }
 _NOT_IN_A_BUDGET = (
     *("training", "amp", "ddp", "multiprocess", "performance", "accuracy", "print_memory"),

@@ -46,6 +46,12 @@ class Studio(ExitStack):
             return None
         return math.ceil(2 / strength) if isinstance(strength, float) and strength > 0 else 2
 
+    def has_unet(self) -> bool:
+        from hotblocks.runtime.step_cache.deep_layers import deep_layers
+        from hotblocks.wiring import components_of
+
+        return any(map(deep_layers, components_of(self.run.pipe).values()))
+
     def make(self, setting: Setting, shot: Shot) -> Made:
         from hotblocks import api
 

@@ -145,7 +145,7 @@ def _tune(
     from hotblocks.tuning.search import QUANTISED_TRIALS, Scope, Search
     from hotblocks.tuning.trials import EXACT, Setting
 
-    scope = Scope(trials, studio.steps, studio.least_steps(), asked.step_cache, asked.quantize)
+    scope = Scope(trials, studio.steps, studio.least_steps(), asked.step_cache, asked.quantize, studio.has_unet())
     most, calls = trials + bool(asked.step_cache) + QUANTISED_TRIALS * bool(asked.quantize), len(shots.for_search)
     display.say(
         f"Making the exact pictures, then up to {most} trials, each in {calls} call{'s' * (calls > 1)}. "

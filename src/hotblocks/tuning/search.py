@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hotblocks.errors import HotblocksError
 from hotblocks.step_cache_settings import PRESETS, StepCacheSettings
@@ -29,6 +30,7 @@ _MARGIN = 0.5  # in dB. Other seeds will miss a bar that the search only just me
 _DECIBELS_A_DOUBLING = 8  # a first guess, until there are trials on both sides of the bar
 _CLOSE_ENOUGH = 1.05
 _DEFAULT_ORDER = 1
+_WORTH_OF_OUTER_LAYERS = 2  # in dB. Leaving them out gains about a quarter in speed, as a threshold would for this.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Scope:
     least_steps: int | None  # None if fewer are not to be tried
     step_cache: str | None = None  # the user's: it is tried, and the search keeps all of it but the threshold
     quantize: str | None = None
+    is_unet: bool = False
 
 
 class Search:
@@ -46,7 +49,8 @@ class Search:
         self.exact = {shot: make(EXACT, shot) for shot in shots}
         self.trials: list[Trial] = []
         self._base = StepCacheSettings.parse(scope.step_cache or _FIRST_THRESHOLD)
-        self._order = _DEFAULT_ORDER if self._base.order is None else self._base.order
+        self._open = [(name, value, loss) for name, value, loss in _variations(scope) if name not in self._base.given()]
+        self._base = replace(self._base, **{"order": _DEFAULT_ORDER, **self._base.given()})
         self._thresholds: dict[Setting, dict[float, Trial]] = {}  # by all else that is set
 
     def explore(self, bar: float) -> None:
@@ -58,8 +62,8 @@ class Search:
         for_baseline = max(round(scope.trials / 5), 1)
         left = scope.trials - len(PRESETS) - for_baseline * (1 + (scope.least_steps is not None))
         self.refine(bar, min(left, 2))
-        if left > 3 and self._base.order is None:
-            self._choose_order(bar)
+        for variation in self._open[: max(left - 3, 0)]:
+            self._consider(bar, *variation)
             left -= 1
         self.refine(bar, left - 2)
         self._try_baselines(bar, for_baseline)
@@ -97,7 +101,7 @@ class Search:
         return trial
 
     def _cache(self, threshold: float, **changes: int) -> str:
-        return str(replace(self._base, threshold=threshold, order=self._order, **changes))
+        return str(replace(self._base, threshold=threshold, **changes))
 
     def _tried_thresholds(self, quantize: str | None) -> dict[float, Trial]:
         return self._thresholds.setdefault(Setting(self._cache(0), quantize), {})
@@ -107,13 +111,13 @@ class Search:
         self._tried_thresholds(quantize)[threshold] = trial
         return trial
 
-    def _choose_order(self, bar: float) -> None:
-        """At one threshold both orders skip much the same steps, so the closer picture tells which is better."""
-        tried = self._tried_thresholds(None)
-        threshold = min(tried, key=lambda value: (abs(tried[value].psnr - bar), -value))
-        self._order = 2
-        if self._try_threshold(threshold).psnr <= tried[threshold].psnr:
-            self._order = _DEFAULT_ORDER
+    def _consider(self, bar: float, name: str, value: Any, loss: float) -> None:
+        """At one threshold both skip much the same steps, so their pictures tell whether the change is worth it."""
+        tried, before = self._tried_thresholds(None), self._base
+        threshold = min(tried, key=lambda each: (abs(tried[each].psnr - bar), -each))
+        self._base = replace(before, **{name: value})
+        if self._try_threshold(threshold).psnr <= tried[threshold].psnr - loss:
+            self._base = before
 
     def _try_baselines(self, bar: float, count: int) -> None:
         """Each starts at the work of the best trial so far, and moves towards the bar, so that both compare."""
@@ -135,6 +139,11 @@ class Search:
             guess = _next_boldness(tried, bar, first)
             nearest = min(between, key=lambda value: abs(math.log(value / guess)))
             tried[nearest] = self._try(series, choices[nearest])
+
+
+def _variations(scope: Scope) -> list[tuple[str, int, float]]:
+    """Settings beside the threshold, each with a value to try and the decibels that it may cost."""
+    return [*([("last_blocks", 0, _WORTH_OF_OUTER_LAYERS)] if scope.is_unet else []), ("order", 2, 0)]
 
 
 def _bracket(tried: dict[float, Trial], bar: float) -> tuple[float | None, float | None]:
@@ -162,4 +171,10 @@ def _beats(one: Trial, other: Trial) -> bool:
     steps, others_steps = (trial.setting.steps or math.inf for trial in (one, other))
     if one.setting.quantize != other.setting.quantize or steps > others_steps:
         return False
+    if _runs_no_last_block(other) and not _runs_no_last_block(one):
+        return False
     return (round(one.computed, 6), steps, -one.psnr) < (round(other.computed, 6), others_steps, -other.psnr)
+
+
+def _runs_no_last_block(trial: Trial) -> bool:
+    return bool(trial.setting.step_cache) and StepCacheSettings.parse(trial.setting.step_cache).last_blocks == 0

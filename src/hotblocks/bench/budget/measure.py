@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
+import hotblocks
 from hotblocks.bench.budget.disk import scratch_folder, write_checkpoint
 from hotblocks.bench.budget.heats import Room, find_room
 from hotblocks.bench.budget.link import link_bytes_per_second
 from hotblocks.bench.budget.page_cache import CAN_EVICT
-from hotblocks.bench.budget.peers import BUDGET_PEERS, OURS, RESIDENT, STREAMED, choose_budget_peers
+from hotblocks.bench.budget.peers import BUDGET_PEERS, OURS, QUANTISED, RESIDENT, STREAMED, choose_budget_peers
 from hotblocks.bench.budget.results import CACHED, UNCACHED, BudgetRow, budget_row
 from hotblocks.bench.budget.run import BudgetRun
 from hotblocks.bench.budget.subject import BudgetSubject, Outline, outline
@@ -55,7 +59,11 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
         run = BudgetRun(scratch, samples, say)
         run.fill_caches(room.rows_at_once)
         outputs = {name: flatten(output) for name, output in run.heats(room.rows_at_once, rounds, states).items()}
-        notes += _compare_with_eager(subject, model.weight_bytes, outputs, samples, say)
+        for form in dict.fromkeys(map(QUANTISED.get, outputs)):
+            alike = {name: output for name, output in outputs.items() if QUANTISED.get(name) == form}
+            twin = replace(subject, build=partial(_quantised, subject, form)) if form else subject
+            notes += _compare_with_eager(twin, model.weight_bytes, alike, samples, say)
+            notes += [f"The {form} row is compared with eager on the same {form} weights."] if form else []
     rows = {name: budget_row(name, taken, checkpoint_bytes, link_rate) for name, taken in samples.items()}
     if all(name in outputs for name in OURS):
         rows[STREAMED].equals_resident = torch.equal(outputs[STREAMED], outputs[RESIDENT])
@@ -69,7 +77,7 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
         "rounds": rounds,
         "budget_bytes": budget,
         "checkpoint_bytes": checkpoint_bytes,
-        "notes": notes,
+        "notes": list(dict.fromkeys(notes)),
     }
     return Results(settings, {**describe_machine(case.device), "link_bytes_per_second": link_rate}, list(rows.values()))
 
@@ -109,16 +117,19 @@ def _disk_needed(model: Outline, samples: dict[str, Samples]) -> int:
     if model.case.device == "cpu":
         libraries = {BUDGET_PEERS[name].library for name, row in samples.items() if row.status == "ok"}
         # accelerate reads a workload's files in place, but may have to convert a checkpoint's.
+        copies += len(QUANTISED.keys() & samples.keys())  # at most, for their spill files
         copies += ("diffusers" in libraries) + ("accelerate" in libraries and model.folder is not None)
     return copies * model.weight_bytes
+
+
+def _quantised(subject: BudgetSubject, form: str) -> Any:
+    return hotblocks.optimize(subject.build(), quantize=form, compile=False)
 
 
 def _compare_with_eager(
     subject: BudgetSubject, weight_bytes: int, outputs: dict[str, torch.Tensor], samples: dict[str, Samples], say: Say
 ) -> list[str]:
     """Give each row its verdict. Returns what must be said of the comparison."""
-    if not outputs:
-        return []
     if weight_bytes + min(weight_bytes, _REFERENCE_BYTES) > free_bytes(subject.case.device):
         return ["No output was compared with eager's: the whole model does not fit in memory."]
     say("Computing eager's output")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +27,12 @@ def fill(files: Iterable[str]) -> None:
         with open(name, "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
+
+
+def nameless_files(folder: Path) -> list[str]:
+    """Paths by which the parent can reach this process's spill file, while it lives. Only Linux has them."""
+    links = Path(f"/proc/{os.getpid()}/fd").glob("*")
+    return [str(link) for link in links if link.resolve().parent == folder.resolve() and not link.stat().st_nlink]
 
 
 def bytes_from_disk() -> int | None:

@@ -13,9 +13,11 @@ import hotblocks
 from hotblocks.bench.budget import offloaders
 from hotblocks.bench.budget.subject import BudgetSubject, open_model
 from hotblocks.bench.peers import parse_names
+from hotblocks.options import QUANTIZE
 
 RESIDENT, STREAMED = "resident", "streamed"
 OURS = (RESIDENT, STREAMED)
+QUANTISED = {f"{STREAMED}-{form}": form for form in QUANTIZE}
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,17 @@ class BudgetPeer:
     why_not: Callable[[str], str | None] = lambda device: None
 
 
-def _optimize(subject: BudgetSubject, memory: int | None) -> torch.nn.Module:
+def _optimize(subject: BudgetSubject, memory: int | None, quantize: str | None = None) -> torch.nn.Module:
     from hotblocks.loading import load_model
 
     case = subject.case
     model = load_model(open_model(subject.model_class, subject.folder), getattr(torch, case.dtype))
-    return hotblocks.optimize(model, device=case.device, memory=memory, **{"strict": True, **case.options})
+    options = {"strict": True, **case.options}
+    return hotblocks.optimize(model, device=case.device, memory=memory, quantize=quantize, **options)
+
+
+def _quantised(form: str) -> BudgetPeer:
+    return BudgetPeer("hotblocks", lambda subject, *_: _optimize(subject, subject.budget, form), compiled=True)
 
 
 def _why_no_cache_dit(device: str) -> str | None:
@@ -43,6 +50,7 @@ def _why_no_cache_dit(device: str) -> str | None:
 BUDGET_PEERS = {
     RESIDENT: BudgetPeer("hotblocks", lambda subject, *_: _optimize(subject, None), compiled=True),
     STREAMED: BudgetPeer("hotblocks", lambda subject, *_: _optimize(subject, subject.budget), compiled=True),
+    **{name: _quantised(form) for name, form in QUANTISED.items()},
     "diffusers": BudgetPeer("diffusers", offloaders.group_offload),
     "diffusers-compiled": BudgetPeer("diffusers", offloaders.group_offload, compiled=True),
     "accelerate": BudgetPeer("accelerate", offloaders.dispatch),
@@ -53,5 +61,5 @@ BUDGET_PEERS = {
 
 
 def choose_budget_peers(asked: str | None) -> list[str]:
-    names = BUDGET_PEERS if asked is None else parse_names(asked, BUDGET_PEERS)
+    names = BUDGET_PEERS.keys() - QUANTISED if asked is None else parse_names(asked, BUDGET_PEERS)
     return [name for name in BUDGET_PEERS if name in names]

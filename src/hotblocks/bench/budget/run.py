@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from hotblocks.bench.budget import page_cache
@@ -58,7 +59,8 @@ class BudgetRun(Crew):
             page_cache.evict(own)
             return
         # There may be room for one copy of the weights only, and the kernel might keep the wrong one.
-        page_cache.evict({file for row in self._samples.values() for file in row.warm.get("files", ())} - set(own))
+        others = {file for row in self._samples.values() for file in row.warm.get("files", ())} - set(own)
+        page_cache.evict(filter(os.path.exists, others))  # A spill file goes with its row's process.
         page_cache.fill(own)
 
 

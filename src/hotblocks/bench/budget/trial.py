@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 import hotblocks
-from hotblocks.bench.budget.page_cache import bytes_from_disk, wait_for_reads
-from hotblocks.bench.budget.peers import BUDGET_PEERS, OURS, RESIDENT
+from hotblocks.bench.budget.page_cache import bytes_from_disk, nameless_files, wait_for_reads
+from hotblocks.bench.budget.peers import BUDGET_PEERS, QUANTISED, RESIDENT
 from hotblocks.bench.budget.subject import BudgetSubject
 from hotblocks.bench.peak_memory import PeakMemory
 from hotblocks.bench.trial import Trial
 from hotblocks.errors import HotblocksError
+from hotblocks.files import cache_folder
 
 
 class BudgetTrial(Trial):
@@ -37,6 +38,8 @@ class BudgetTrial(Trial):
         wait_for_reads()
         if self._name == RESIDENT and hotblocks.report(self._call).bytes_moved_per_step:
             raise HotblocksError("too little memory was free to keep the model resident")
+        if self._name in QUANTISED:
+            return {"files": [*self._subject.files, *nameless_files(cache_folder())]}
         written = [str(file) for file in sorted(self._folder.glob("*"))]
         return {"files": written or self._subject.files}
 
@@ -61,7 +64,7 @@ class BudgetTrial(Trial):
         return answer
 
     def _weight_figures(self) -> dict[str, Any]:
-        if self._name not in OURS:
+        if BUDGET_PEERS[self._name].library != "hotblocks":
             return {}
         report = hotblocks.report(self._call)
         return {

@@ -26,7 +26,7 @@ from hotblocks.step_cache_settings import StepCacheSettings
 # other first-block caches recommend.
 _UNET = {
     "fast": Policy(0.1, warmup_steps=2, order=1, last_blocks=1),
-    "faster": Policy(0.11, warmup_steps=2, order=1, last_blocks=0),
+    "faster": Policy(0.16, warmup_steps=2, order=1, last_blocks=1),
 }
 _STACK = {
     "fast": Policy(0.08, warmup_steps=3, order=1, max_in_a_row=3),
