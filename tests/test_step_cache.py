@@ -336,34 +336,39 @@ def test_a_copy_has_a_cache_and_weights_of_its_own(duplicate, compile):
     assert pattern(other) == ["#.."]
 
 
-QUICK = ("sd3", "z_image", "flux2")
+QUICK = ("sd3", "z_image", "flux2", "controlnet_xs")
+# Compiled whole, these skip by a second graph.
+UNETS = ("sd", "sdxl", "ddpm", "unet_3d", "animatediff", "svd", "dance_diffusion", "i2vgen_xl", "controlnet_xs")
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in RECIPES]
+    ("name", "compile"),
+    [
+        *(pytest.param(name, False, marks=() if name in QUICK else pytest.mark.slow) for name in RECIPES),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in UNETS),
+    ],
 )
-def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name):
+def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name, compile):
     warnings.simplefilter("ignore")  # The report has ours.
     recipe = RECIPES[name]
     model, keywords = recipe.build(), recipe.call_keywords(recipe.shapes[0])
     exact = tree_leaves(recipe.call(model, keywords))
     try:
-        cached(model, compile=hasattr(model, "up_blocks"))
+        cached(model, compile=compile)
     except HotblocksError as error:
         assert name not in QUICK and "step_cache cannot be used" in str(error)
-        print("OUTCOME", name, error)
         return
     # The timestep has to differ, and not to matter.
     clock, cache = itertools.count(), model.forward.cache
     run = cache.run
     cache.run = lambda call, timestep, *rest: run(call, next(clock), *rest)
-    for _ in range(2):
+    for _ in range(3):  # A model that goes through its blocks twice takes a step to learn that.
         for output, expected in zip(tree_leaves(recipe.call(model, keywords)), exact, strict=True):
             if isinstance(expected, torch.Tensor):
                 assert_matches(output, expected)
-    report = hotblocks.report(model)
-    print("OUTCOME", name, pattern(model), [note for note in report.notes if "step cache" in note])
-    assert "." in pattern(model)[0] or (name not in QUICK and any("cache is off" in note for note in report.notes))
+    notes = " ".join(hotblocks.report(model).notes)
+    says_why_not = "cache is off" in notes or "in a call without `timestep`" in notes
+    assert "." in "".join(pattern(model)) or (name not in QUICK and says_why_not)
 
 
 @pytest.mark.parametrize(

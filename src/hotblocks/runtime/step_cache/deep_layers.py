@@ -51,9 +51,10 @@ class _Tap(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         result = self.layer(*args, **kwargs)
-        if self.instead is not None:
-            return pytree.tree_map_only(Tensor, lambda _: self.instead, result)
-        self.seen[:] = pytree.tree_leaves(result)[:1]
+        # Copies, since the model may go on to change them in place, as ControlNet-XS does.
+        if (instead := self.instead) is not None:
+            return pytree.tree_map_only(Tensor, lambda _: instead.clone(), result)
+        self.seen[:] = [pytree.tree_leaves(result)[0].clone()]
         return result
 
 
