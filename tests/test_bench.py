@@ -15,7 +15,7 @@ import torch
 from marks import slow
 
 from hotblocks import HotblocksError
-from hotblocks.bench.accuracy import matches_eager, relative_rmse
+from hotblocks.accuracy import matches_eager, relative_rmse
 from hotblocks.bench.capacity import GIB, require_room
 from hotblocks.bench.case import Case
 from hotblocks.bench.peak_memory import PeakMemory

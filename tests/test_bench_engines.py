@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from torch._inductor import config as inductor_config
 
 from hotblocks import HotblocksError, _torch
+from hotblocks.accuracy import relative_rmse
 from hotblocks.bench import measure as measuring
-from hotblocks.bench.accuracy import relative_rmse
 from hotblocks.bench.capacity import GIB, in_heats
 from hotblocks.bench.case import Case
 from hotblocks.bench.peers import PEERS

@@ -13,7 +13,7 @@ import torch
 from marks import slow
 
 from hotblocks import HotblocksError
-from hotblocks.bench.accuracy import relative_rmse
+from hotblocks.accuracy import relative_rmse
 from hotblocks.bench.capacity import GIB, require_room
 from hotblocks.bench.case import Case
 from hotblocks.bench.reference import reference_gradients

@@ -19,8 +19,8 @@ from rank_cases import CASES
 from rank_launch import environment, error_lines, finish, torchrun
 
 import hotblocks
-from hotblocks import HotblocksError, HotblocksWarning
-from hotblocks.parallel import context, devices, launch, processors
+from hotblocks import HotblocksError, HotblocksWarning, launch
+from hotblocks.parallel import context, devices, processors
 
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 

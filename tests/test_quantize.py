@@ -56,6 +56,14 @@ def tokens(dtype=torch.float32, length=5):
     return torch.randn(2, length, WIDTH, generator=torch.Generator().manual_seed(0)).to(dtype)
 
 
+def test_a_helper_with_nothing_to_quantise_is_left_alone():
+    pipe = copy.deepcopy(built("flux"))
+    pipe.vocoder = nn.Conv1d(4, 4, 3)
+    hotblocks.optimize(pipe, quantize="int8", compile=False)
+    assert any(isinstance(layer, Quantized) for layer in pipe.transformer.modules())
+    assert pipe.vocoder.weight.dtype == torch.float32
+
+
 def eager(name, form="int8"):
     return hotblocks.optimize(copy.deepcopy(built(name)), quantize=form, compile=False)
 

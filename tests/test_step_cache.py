@@ -3,9 +3,11 @@ import itertools
 import pickle
 import warnings
 
+import diffusers
 import pytest
 import tiny_pipelines
 import torch
+from controlnets import build_controlnet
 from every_model import RECIPES
 from hypothesis import given
 from hypothesis import strategies as st
@@ -51,6 +53,41 @@ def test_compiled_skips_as_eager_does_and_each_picture_starts_afresh(name, branc
     picture(name, pipe, seed=1)
     assert torch.equal(picture(name, pipe), first)
     assert torch.equal(picture(name, hotblocks.restore(pipe)), exact)
+
+
+@pytest.mark.parametrize("name", ["sd", "flux"])
+def test_a_controlnet_runs_in_full_and_its_denoiser_still_skips(name):
+    base = tiny_pipelines.build(name)
+    kind, image, extra = {
+        "sd": (diffusers.StableDiffusionControlNetPipeline, "image", {"requires_safety_checker": False}),
+        "flux": (diffusers.FluxControlNetPipeline, "control_image", {}),
+    }[name]
+    pipe = kind(**base.components, controlnet=build_controlnet(base), **extra)
+    hotblocks.optimize(pipe, compile=False, step_cache=EVERY_OTHER)
+    picture(name, pipe, **{image: tiny_pipelines.input_image()})
+    assert pattern(pipe) == ["##.#.#"]
+    assert "leaves controlnet alone" in str(hotblocks.report(pipe))
+    picture(name, pipe, control_guidance_end=0.7, **{image: tiny_pipelines.input_image()})
+    assert pattern(pipe) == ["##.###"]  # It stops at the fifth step.
+
+
+def test_a_denoiser_that_hands_over_lets_its_memory_go():
+    base = tiny_pipelines.build("wan")
+    parts = {**base.components, "transformer_2": copy.deepcopy(base.transformer)}
+    pipe = hotblocks.optimize(type(base)(**parts, boundary_ratio=0.7), compile=False, step_cache=EVERY_OTHER)
+    picture("wan", pipe, num_inference_steps=12)
+    assert all(record["skipped"] for record in hotblocks.report(pipe).step_cache.values())
+    assert not any(model.forward.cache.latest.branches for model in (pipe.transformer, pipe.transformer_2))
+
+
+@pytest.mark.slow
+@pytest.mark.codegen
+@pytest.mark.parametrize(("name", "quantize"), [("ddpm", "int8"), ("flux", "int4"), ("flux", "fp8")])
+def test_generated_code_skips_and_decodes_as_eager_does(name, quantize):
+    pipe, lossy = tiny_pipelines.build(name), {"step_cache": EVERY_OTHER, "quantize": quantize}
+    eager = picture(name, hotblocks.optimize(pipe, compile=False, **lossy))
+    assert_matches(picture(name, hotblocks.optimize(pipe, strict=True, **lossy)), eager)
+    assert pattern(pipe) == ["##.#.#"]
 
 
 @pytest.mark.parametrize("name", ["ddpm", "flux"])
@@ -104,6 +141,20 @@ def test_with_no_last_block_a_unet_runs_nothing_and_its_result_follows_its_input
     assert (pattern(unet), len(calls)) == (["##.."], 2)
 
 
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_a_computed_step_makes_up_for_what_a_skipped_unet_lacked(order):
+    """The results follow a polynomial of one order more, so the amends are exact, and their sum is the true one."""
+    unet, calls = tiny_pipelines.build("ddpm").unet, []
+    unet.conv_in.register_forward_pre_hook(lambda _, args: calls.append(args[0].mean()))
+    unet.conv_out.register_forward_hook(lambda *_: (calls[-1] ** (order + 1)).reshape(1))
+    cached(unet, warmup_steps=order + 1, last_blocks=0, order=order, max_in_a_row=3)
+    places = torch.linspace(1, 2, order + 9) ** 2
+    results = torch.cat([unet(place.expand(1, 3, 16, 16), 99 - step).sample for step, place in enumerate(places)])
+    assert pattern(unet) == ["#" * order + "#...#...#"]
+    assert not torch.allclose(results, places ** (order + 1), atol=0.01)
+    assert_matches(results.sum(), (places ** (order + 1)).sum())
+
+
 @pytest.mark.parametrize("last_blocks", [0, 1])
 def test_a_unet_skips_nothing_after_a_jump_and_survives_an_input_that_stands_still(last_blocks):
     plain = tiny_pipelines.build("ddpm").unet
@@ -140,6 +191,13 @@ def test_a_polynomial_of_the_order_is_continued_exactly(order, gaps, seed):
     expected = sum(term * skipped**power for power, term in enumerate(terms))
     history.predict(skipped).zero_()  # The caller owns it.
     torch.testing.assert_close(history.predict(skipped, base=terms[0]), expected + terms[0])
+
+
+def test_short_intervals_do_not_overflow_half_precision():
+    history = History(2)
+    for step in range(3):
+        history.add(step / 1000, torch.tensor(10.0 * step**2, dtype=torch.float16))
+    assert history.predict(3 / 1000) == 90
 
 
 class Layer(nn.Module):

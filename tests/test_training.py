@@ -14,7 +14,7 @@ from training_loops import assert_same_step, denoiser, gradients, loss_of, step,
 
 import hotblocks
 from hotblocks import HotblocksError, HotblocksWarning, _torch
-from hotblocks.bench.accuracy import relative_rmse
+from hotblocks.accuracy import relative_rmse
 
 pytestmark = pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")
 

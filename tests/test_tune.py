@@ -7,6 +7,7 @@ from pathlib import Path
 import command_line
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
@@ -195,6 +196,12 @@ def test_flags_beat_the_file_and_every_difference_is_reported(command):
         assert difference in warning
 
 
+def test_a_size_that_is_left_to_the_pipeline_differs_from_one_that_was_given():
+    file = SettingsFile(None, None, None, None, {"height": 512, "width": None, "frames": None})
+    [warning] = file.mismatches({"height": None, "width": 768, "frames": None, "strength": 0.5}, {})
+    assert "with height 512, not the default; width the default, not 768. " in warning
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_the_file_reads_however_it_was_saved(tmp_path, encoding):
     path = write_settings(tmp_path / "settings.json")
@@ -228,3 +235,13 @@ def test_a_bad_file_is_one_line(command, name, content, message):
     elif content is not None:
         Path(name).write_bytes(content)
     assert message in command.error("ddpm", "--config", name)
+
+
+def test_a_trial_that_runs_out_of_memory_is_only_a_miss(tune, monkeypatch):
+    def predict(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("hotblocks.runtime.step_cache.history.History.predict", predict)
+    found = tune("ddpm", "--steps", 4, "--scheduler", "ddim", "--min-psnr", 1, "--json")
+    assert any("ran out of memory" in (trial["failure"] or "") for trial in found["trials"])
+    assert found["chosen"]["step_cache"] is None

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import hotblocks
-from hotblocks.bench.accuracy import matches_eager
+from hotblocks.accuracy import matches_eager
 
 WIDTH = 8
 

@@ -8,7 +8,7 @@ import tiny_pipelines
 import torch
 from toy_models import assert_matches
 
-from hotblocks.bench.accuracy import relative_rmse
+from hotblocks.accuracy import relative_rmse
 from hotblocks.bench.step import Step
 
 

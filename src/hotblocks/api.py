@@ -23,9 +23,10 @@ from hotblocks.runtime import offload_hooks
 from hotblocks.runtime.budget import Budget
 from hotblocks.runtime.install import uninstall
 from hotblocks.runtime.report import Report
+from hotblocks.survey import components_of
 from hotblocks.weights import housing
 from hotblocks.weights.streamed import StreamedTensor
-from hotblocks.wiring import apply, components_of, pagers_of
+from hotblocks.wiring import apply, pagers_of
 
 __all__ = ["Report", "load", "load_checkpoint", "optimize", "plan_checkpoint", "plan_of", "report", "restore"]
 
@@ -105,7 +106,8 @@ def plan_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture |
     placement = _placement_for_loading(options, has_vae=checkpoint.has_vae)
     assert placement.device is not None and placement.dtype is not None
     components = {name: load_model(stored, placement.dtype) for name, stored in checkpoint.models.items()}
-    budget = Budget(options.memory or "auto", (picture or Picture()).or_defaults(checkpoint.pipeline_class))
+    picture = (picture or Picture()).or_defaults(checkpoint.pipeline_class)
+    budget = Budget(options.memory or "auto", picture, caches_steps=options.step_cache is not None)
     for name, denoiser in survey.denoisers(components).items():
         quantize.take_over_loaded(name, denoiser, placement.dtype)
     quantize.check(survey.denoisers(components), options, placement.device)

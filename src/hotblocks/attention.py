@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend
 
 from hotblocks import survey
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import HotblocksError, first_line
 
 AUTO = "auto"
@@ -47,7 +48,9 @@ def check_kernel(name: str, device: torch.device, dtype: torch.dtype) -> None:
     if name not in _ON_ANY_DEVICE and device.type != needed:
         raise HotblocksError(f"attention={name!r} needs a {needed} device, and this is {device}. Leave it out.")
     if device.type == "cuda" and _HALF_ONLY.search(name) and dtype.itemsize != 2:
-        raise HotblocksError(f"attention={name!r} cannot compute in {_spelled(dtype)}. Use bf16 or fp16 as the dtype.")
+        raise HotblocksError(
+            f"attention={name!r} cannot compute in {dtype_name(dtype)}. Use bf16 or fp16 as the dtype."
+        )
     try:
         _diffusers()._check_attention_backend_requirements(_diffusers().AttentionBackendName(name))
     except RuntimeError as error:
@@ -76,7 +79,7 @@ def check(denoisers: Mapping[str, nn.Module], name: str, device: torch.device, d
         _diffusers().dispatch_attention_fn(tokens, tokens, tokens, backend=backend)
     except Exception as error:  # Each kernel has its own limits, and its own way to refuse.
         raise HotblocksError(
-            f"attention={name!r} does not run in {_spelled(dtype)} on {device} ({first_line(error)}). "
+            f"attention={name!r} does not run in {dtype_name(dtype)} on {device} ({first_line(error)}). "
             "Choose another, or leave it out."
         ) from error
 
@@ -163,10 +166,6 @@ def _processors(model: nn.Module) -> list[Any]:
 
 def _kinds(processors: list[Any]) -> str:
     return " and ".join(sorted({type(processor).__name__ for processor in processors}))
-
-
-def _spelled(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _diffusers() -> Any:

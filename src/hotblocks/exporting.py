@@ -19,8 +19,9 @@ from hotblocks.errors import HotblocksError
 from hotblocks.loading import Checkpoint, load_pipeline, open_checkpoint
 from hotblocks.options import Options
 from hotblocks.placement import choose_placement
+from hotblocks.survey import components_of
 from hotblocks.weights import housing
-from hotblocks.wiring import components_of, place
+from hotblocks.wiring import place
 
 Sizes = int | tuple[int, int] | str | None
 

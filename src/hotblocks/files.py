@@ -33,7 +33,7 @@ def atomic_path(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Pa
     except FileExistsError:
         raise _exists(target) from None
     except OSError as error:
-        raise _unwritable(target, error) from None
+        raise unwritable(target, error) from None
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -51,7 +51,7 @@ def check_writable(path: str | os.PathLike[str], *, overwrite: bool) -> None:
         scratch.touch()
         scratch.unlink()
     except OSError as error:
-        raise _unwritable(target, error) from None
+        raise unwritable(target, error) from None
 
 
 def _scratch_name(target: Path) -> str:
@@ -72,5 +72,5 @@ def _exists(target: Path) -> HotblocksError:
     return HotblocksError(f"{target} already exists. Choose another --output, or pass --overwrite.")
 
 
-def _unwritable(target: Path, error: OSError) -> HotblocksError:
+def unwritable(target: Path, error: OSError) -> HotblocksError:
     return HotblocksError(f"Cannot write {target}: {error.strerror or first_line(error)}. Choose another --output.")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotblocks.byte_sizes import parse_size
 from hotblocks.errors import HotblocksError
-from hotblocks.parallel.launch import check_is_rank
+from hotblocks.launch import check_is_rank
 from hotblocks.step_cache_settings import StepCacheSettings
 
 if TYPE_CHECKING:

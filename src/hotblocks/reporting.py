@@ -8,12 +8,14 @@ from typing import Any
 from torch import nn
 
 from hotblocks import quantize, survey
+from hotblocks.dtypes import dtype_name
 from hotblocks.plan import Plan
 from hotblocks.runtime import step_cache
 from hotblocks.runtime.budget import held_bytes
 from hotblocks.runtime.install import session_of
 from hotblocks.runtime.report import EagerRecord, Report
-from hotblocks.wiring import components_of, pagers_of
+from hotblocks.survey import components_of
+from hotblocks.wiring import pagers_of
 
 
 def report(model: Any) -> Report:
@@ -38,7 +40,7 @@ def report(model: Any) -> Report:
     notes += filter(None, (quantize.describe(name, component) for name, component in components.items()))
     return Report(
         device=str(weight.device),
-        dtype=str(quantize.compute_dtype(components)).removeprefix("torch."),
+        dtype=dtype_name(quantize.compute_dtype(components)),
         compiles=len(built),
         cache_hits=len(loaded),
         compile_seconds=float(sum(built)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,6 +25,7 @@ from hotblocks.runtime.budget import Budget
 from hotblocks.runtime.install import install, session_of
 from hotblocks.runtime.pager import Pager
 from hotblocks.runtime.training import NO_TRAINING_IN_A_BUDGET
+from hotblocks.survey import components_of
 from hotblocks.weights import housing
 
 
@@ -46,7 +46,7 @@ def apply(model: Any, options: Options, placement: Placement, picture: Picture, 
         return _install(model, options, placement.notes, None)
     for pager in pagers_of(components):
         pager.release()
-    budget = Budget(options.memory, picture.or_defaults(type(model)))
+    budget = Budget(options.memory, picture.or_defaults(type(model)), caches_steps=options.step_cache is not None)
     planned = components if placement.device else survey.on_device(components, device)
     plan = budget.plan(planned, device, placement.dtype, options.quantize)
     if take_over_hooks:
@@ -180,16 +180,3 @@ def _install(
 def pagers_of(components: dict[str, nn.Module]) -> list[Pager]:
     sessions = filter(None, map(session_of, components.values()))
     return list(dict.fromkeys(session.pager for session in sessions if session.pager))
-
-
-def components_of(model: Any) -> dict[str, nn.Module]:
-    """A pipeline's models by name, or a module by the name of its class."""
-    if isinstance(model, nn.Module):
-        module = survey.unwrap(model)
-        return {type(module).__name__: module}
-    attributes = vars(model) if hasattr(type(model), "components") else {}
-    found = {name: survey.unwrap(value) for name, value in attributes.items() if isinstance(value, nn.Module)}
-    if not found:
-        hint = " To load one by name, use hotblocks.load." if isinstance(model, str | os.PathLike) else ""
-        raise HotblocksError(f"Expected a diffusers pipeline or a torch.nn.Module, not a {type(model).__name__}.{hint}")
-    return found

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import hotblocks
 from every_model import RECIPES
 from hotblocks import survey
-from hotblocks.bench.accuracy import matches_eager
+from hotblocks.accuracy import matches_eager
 
 MODES = ("resident", "streamed")
 

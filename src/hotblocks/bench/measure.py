@@ -24,6 +24,7 @@ from hotblocks.bench.subject import prepare
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
 from hotblocks.compiler.backends import ENGINES
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import HotblocksError
 from hotblocks.placement import choose_device, choose_dtype
 
@@ -94,11 +95,11 @@ def place(case: Case, say: Say) -> Case:
     amp = None
     if case.amp:
         lower, note = choose_dtype(torch.get_autocast_dtype(device.type), device, has_vae=True)
-        amp = str(lower).removeprefix("torch.")
+        amp = dtype_name(lower)
     if note:
         say(note)
     ranks = case.ranks or count_ranks(device)
-    return replace(case, device=str(device), dtype=str(dtype).removeprefix("torch."), amp=amp, ranks=ranks)
+    return replace(case, device=str(device), dtype=dtype_name(dtype), amp=amp, ranks=ranks)
 
 
 class _Run(Crew):

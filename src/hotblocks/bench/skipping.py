@@ -59,7 +59,9 @@ def cache_dit(model: Any, compiled: bool) -> Picture:
         enable_separate_cfg=False,
     )
     library.enable_cache(model, cache_config=config)
-    return nullcontext
+
+    # Left to itself, it starts afresh one call late.
+    return lambda: nullcontext(library.refresh_context(model, num_inference_steps=STEPS, verbose=False))
 
 
 PEERS: dict[str, Callable[[Any, bool], Picture]] = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from hotblocks.bench.accuracy import matches_eager
+from hotblocks.accuracy import matches_eager
 from hotblocks.bench.capacity import release_memory
 from hotblocks.bench.crew import Say
 from hotblocks.bench.peers import BASELINE

@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from hotblocks.bundles.arguments import dtype_name
 from hotblocks.bundles.folder import Bundle, open_bundle
 from hotblocks.bundles.serving import Serving, match
 from hotblocks.compiler.backends import ENGINES
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import HotblocksError
 from hotblocks.options import Options
 from hotblocks.placement import choose_device, choose_dtype

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from hotblocks.dtypes import dtype_name, dtype_named
 from hotblocks.errors import CannotCompileError
 
 Arguments = dict[str, Any]  # by parameter, without `self`
@@ -75,16 +75,6 @@ def masks_among(arguments: Arguments) -> dict[str, str]:
     found = tensors(arguments)
     pairs = ((name, found[name], found.get(name.removesuffix("_mask"))) for name in found if name.endswith("_mask"))
     return {name: dtype_name(mask.dtype) for name, mask, of in pairs if of is not None and mask.shape == of.shape[:2]}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def dtype_named(name: str) -> torch.dtype:
-    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
-        raise ValueError(f"{name!r} is no dtype")
-    return dtype
 
 
 def outline(result: Any) -> Any:

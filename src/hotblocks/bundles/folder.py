@@ -16,7 +16,7 @@ from typing import Any
 from hotblocks.bundles.ranges import BACKENDS, describe
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError, first_line
-from hotblocks.files import check_writable
+from hotblocks.files import check_writable, unwritable
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -133,7 +133,7 @@ def check_destination(output: str | os.PathLike[str], *, overwrite: bool) -> Pat
     try:
         _check_replaceable(target, overwrite=overwrite)
     except OSError as error:
-        raise _unwritable(target, error) from None
+        raise unwritable(target, error) from None
     return target
 
 
@@ -153,10 +153,6 @@ def _check_replaceable(target: Path, *, overwrite: bool) -> None:
             raise HotblocksError(f"{path} is no part of the bundle there, and would be lost. Move it away first.")
 
 
-def _unwritable(target: Path, error: OSError) -> HotblocksError:
-    return HotblocksError(f"Cannot write {target}: {error.strerror or error}. Choose another --output.")
-
-
 @contextmanager
 def drafted(target: Path, *, overwrite: bool) -> Iterator[Path]:
     """Yield a scratch folder, which becomes `target` if the block ends well and is removed if not."""
@@ -169,7 +165,7 @@ def drafted(target: Path, *, overwrite: bool) -> Iterator[Path]:
             target.rename(old)
         draft.rename(target)
     except OSError as error:
-        raise _unwritable(target, error) from None
+        raise unwritable(target, error) from None
     finally:
         if old.exists() and not target.exists():
             old.rename(target)

@@ -20,13 +20,13 @@ import torch
 from torch import Tensor, nn
 
 from hotblocks import _torch
-from hotblocks.bundles.arguments import dtype_name
 from hotblocks.compiler.binding import WeightWatch
 from hotblocks.compiler.block import is_plain
 from hotblocks.compiler.call import as_real
 from hotblocks.compiler.code import read_code
 from hotblocks.compiler.values import OUTSIDE
 from hotblocks.compiler.watch import Watch
+from hotblocks.dtypes import dtype_name
 from hotblocks.runtime.forwards import StandIn, own_forward
 
 _IDLE = {*OUTSIDE, "gradient_checkpointing", "lora_scale", "peft_config", "_chunk_size", "_chunk_dim"}

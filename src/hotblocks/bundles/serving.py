@@ -13,12 +13,13 @@ from torch import nn
 
 from hotblocks import _torch, survey
 from hotblocks.bundles import identity, machine
-from hotblocks.bundles.arguments import Arguments, by_name, call, dtype_name, tensors, with_masks
+from hotblocks.bundles.arguments import Arguments, by_name, call, tensors, with_masks
 from hotblocks.bundles.folder import Bundle
 from hotblocks.bundles.form import MisfitError
 from hotblocks.bundles.graphs import LoadedGraph
 from hotblocks.bundles.identity import Identity, Sentry
 from hotblocks.bundles.ranges import describe
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError, HotblocksError, first_line, is_out_of_memory
 from hotblocks.runtime import forwards
 from hotblocks.runtime.report import GraphRecord, summarise

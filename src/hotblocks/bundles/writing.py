@@ -14,7 +14,7 @@ from torch import nn
 
 from hotblocks import quantize, survey
 from hotblocks.bundles import identity, machine, recording
-from hotblocks.bundles.arguments import dtype_name, mapped, masks_among, own_copy, tensors
+from hotblocks.bundles.arguments import mapped, masks_among, own_copy, tensors
 from hotblocks.bundles.checking import checked_error
 from hotblocks.bundles.cutting import Subject
 from hotblocks.bundles.folder import FORMAT_VERSION, Bundle, drafted, open_bundle, seal
@@ -24,6 +24,7 @@ from hotblocks.bundles.samples import Samples, from_example
 from hotblocks.bundles.serving import Serving
 from hotblocks.compiler.backends import ENGINES
 from hotblocks.compiler.progress import progress
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError, HotblocksError, HotblocksWarning, first_line, is_out_of_memory
 
 

@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+from hotblocks import launch
 from hotblocks.errors import HotblocksError
-from hotblocks.parallel import launch
 
 _BAD_INPUT = 2
 _TERMINAL: ContextVar[TextIO] = ContextVar("stderr, while what `main` writes to it is held back")

@@ -87,9 +87,9 @@ class Run:
         }
 
     def conditions(self) -> dict[str, Any]:
-        """What a tuned setting's quality depends on. A size that is left to the pipeline is None."""
+        """What a tuned setting's quality depends on."""
         name, scheduler = self.checkpoint.name, getattr(self.pipe, "scheduler", None)
-        flags = ("steps", "height", "width", "frames", "guidance_scale", "true_cfg_scale")
+        flags = ("steps", "height", "width", "frames", "guidance_scale", "true_cfg_scale", "strength")
         loras = [lora.to_dict()["file"] for lora in (self.lora, *self.loras) if lora]
         return {
             "model": os.path.realpath(name) if os.path.exists(name) else name,
@@ -97,6 +97,7 @@ class Run:
             "scheduler": None if scheduler is None else type(scheduler).__name__,
             **{flag: self.call.value(flag) for flag in flags},
             "loras": [os.path.basename(file) for file in loras],
+            "controlnets": [os.path.basename(source.rstrip("/")) for source in self.job.inputs.controlnet],
             "dtype": api.report(self.pipe).dtype,
         }
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from hotblocks.errors import HotblocksError
+from hotblocks.errors import HotblocksError, is_out_of_memory
 from hotblocks.step_cache_settings import StepCacheSettings
 from hotblocks.tuning.trials import Made, Setting, Shot, skipping_at_once
 
@@ -48,7 +48,7 @@ class Studio(ExitStack):
 
     def has_unet(self) -> bool:
         from hotblocks.runtime.step_cache.deep_layers import deep_layers
-        from hotblocks.wiring import components_of
+        from hotblocks.survey import components_of
 
         return any(map(deep_layers, components_of(self.run.pipe).values()))
 
@@ -107,6 +107,10 @@ class Studio(ExitStack):
         try:
             with self._display.denoising(run.pipe):
                 return run.call.run(run.pipe, shot.seed)
+        except Exception as error:
+            if self._step_cache and is_out_of_memory(error):  # The exact run fitted, so it is only this trial's loss.
+                raise HotblocksError("It ran out of memory. A smaller --memory leaves more for the cache.") from None
+            raise
         finally:
             if self.steps:
                 run.call.given["steps"] = self.steps

@@ -27,6 +27,7 @@ from hotblocks.compiler.request import Request
 from hotblocks.compiler.rewrites import WITHOUT_KERNELS
 from hotblocks.compiler.search import Search, search_shelf
 from hotblocks.compiler.store import Shelf, Store, size_cap, store_folder
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError
 
 # Tracing and Inductor keep global state, so a process builds one graph at a time.
@@ -199,7 +200,7 @@ def _about(request: Request) -> dict[str, Any]:
         "name": request.name,
         "backend": request.backend,
         "device": request.device.type,
-        "dtype": None if first is None else str(first.dtype).removeprefix("torch."),
+        "dtype": None if first is None else dtype_name(first.dtype),
         "shape": None if first is None else list(first.shape),
         "dynamic": bool(request.symbolic),
     }

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from hotblocks import launch
 from hotblocks.errors import HotblocksError
 from hotblocks.options import Options
-from hotblocks.parallel import launch
 from hotblocks.parallel.devices import own_device
 from hotblocks.placement import Placement
 

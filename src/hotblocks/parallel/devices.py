@@ -6,8 +6,8 @@ import os
 
 import torch
 
+from hotblocks import launch
 from hotblocks.errors import HotblocksError
-from hotblocks.parallel import launch
 
 
 def own_device(device: torch.device, *, was_named: bool) -> torch.device:

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hotblocks import launch
 from hotblocks.errors import HotblocksError, first_line
-from hotblocks.parallel import launch
 from hotblocks.parallel.watchdog import Watchdog
 
 # A rank waits in a collective while another compiles. The watchdog deals with one that is dead.

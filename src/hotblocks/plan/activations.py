@@ -15,7 +15,9 @@ from torch import nn
 _PIXELS_A_TOKEN, _FRAMES_A_TOKEN = 256, 4
 # Live at once in a block, in units of tokens x width: its input, Q, K, V and a feed-forward layer, under guidance.
 _TENSORS_IN_A_BLOCK = 32
-# The same in a decoder, in units of pixels x the channels of its last layer. A video is decoded 4 frames at a time.
+# Kept by a step cache: for two branches, two steps of two stretches, and a probe.
+_TENSORS_IN_A_STEP_CACHE = 10
+# Live in a decoder, in units of pixels x the channels of its last layer. A video is decoded 4 frames at a time.
 _TENSORS_IN_A_DECODER = 12
 _SIDE = 1024
 # For kernels' workspaces and the allocator's gaps; on a CPU, for the compiler too.
@@ -43,12 +45,19 @@ class Picture:
         )
 
 
-def denoising_bytes(denoisers: Iterable[nn.Module], picture: Picture, dtype: torch.dtype, device: torch.device) -> int:
+def denoising_bytes(
+    denoisers: Iterable[nn.Module],
+    picture: Picture,
+    dtype: torch.dtype,
+    device: torch.device,
+    caches_steps: bool = False,
+) -> int:
     layers = (layer for denoiser in denoisers for layer in denoiser.modules() if isinstance(layer, nn.Linear))
     width = statistics.median_high([layer.in_features for layer in layers] or [0])
     tokens = (picture.height or _SIDE) * (picture.width or _SIDE) // _PIXELS_A_TOKEN
     tokens *= -(-(picture.frames or 1) // _FRAMES_A_TOKEN) * (picture.batch or 1)
-    return _TENSORS_IN_A_BLOCK * tokens * width * dtype.itemsize + _OVERHEAD.get(device.type, _GPU_OVERHEAD)
+    tensors = _TENSORS_IN_A_BLOCK + caches_steps * _TENSORS_IN_A_STEP_CACHE
+    return tensors * tokens * width * dtype.itemsize + _OVERHEAD.get(device.type, _GPU_OVERHEAD)
 
 
 def decoding_picture_bytes(vae: Any, picture: Picture, dtype: torch.dtype) -> int:

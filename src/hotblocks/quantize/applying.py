@@ -29,7 +29,7 @@ def check_options(options: Options, device: torch.device) -> None:
 
 def check(denoisers: Mapping[str, nn.Module], options: Options, device: torch.device) -> None:
     check_options(options, device)
-    asked = options.quantize
+    asked, unsuited = options.quantize, []
     for name, model in denoisers.items():
         for form in {layer.quantized_as for layer in _quantized_layers(model)}:
             _check_can_run(form, options, device)
@@ -44,10 +44,14 @@ def check(denoisers: Mapping[str, nn.Module], options: Options, device: torch.de
                 other = f', or use quantize="{form}"' if form else ", or load an unquantised model"
                 raise HotblocksError(f"{name} was already quantised by {library}. Leave `quantize` out{other}.")
         elif not (_candidates(model, asked) or is_quantized(model)):
-            rows = f", with a multiple of {formats.GROUP} weights a row" if asked == "int4" else ""
-            raise HotblocksError(
-                f"{name} has no layer to quantise: a plain Linear or Conv2d in a block{rows}. Leave `quantize` out."
-            )
+            unsuited.append(name)
+    if unsuited and len(unsuited) == len(
+        denoisers
+    ):  # Beside its denoiser, a pipeline may have a vocoder or a watermarker.
+        rows = f", with a multiple of {formats.GROUP} weights a row" if asked == "int4" else ""
+        raise HotblocksError(
+            f"{unsuited[0]} has no layer to quantise: a plain Linear or Conv2d in a block{rows}. Leave `quantize` out."
+        )
 
 
 def future_sizes(model: nn.Module, form: str, dtype: torch.dtype | None) -> dict[int, tuple[int, ...]]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import HotblocksError
 from hotblocks.placement import cast
 from hotblocks.quantize import formats, fusing
@@ -52,7 +53,7 @@ def take_over_loaded(name: str, model: nn.Module, dtype: torch.dtype | None) -> 
     saved = {weight.dtype for weight in model.parameters() if _is_torchao(weight)} - {dtype}
     take_over(model)
     if saved and _layers(model):
-        own = str(saved.pop()).removeprefix("torch.")
+        own = dtype_name(saved.pop())
         raise HotblocksError(f"torchao quantised {name} for {own}, in a format that cannot be cast. Use dtype {own}.")
     if saved:
         cast(model, dtype)

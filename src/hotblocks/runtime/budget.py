@@ -26,6 +26,7 @@ class Budget:
     memory: str | int | Callable[[str, nn.Module], Manual]
     picture: Picture
     set_aside: int = 0  # for weights that are not among the components
+    caches_steps: bool = False
 
     def plan(
         self,
@@ -69,7 +70,8 @@ class Budget:
                 f"{format_size(least)}. Close other programs, or use dtype bf16."
             )
         dtype = dtype or quantize.compute_dtype(components)
-        reserve = activations.denoising_bytes(survey.denoisers(components).values(), self.picture, dtype, device)
+        denoisers = survey.denoisers(components).values()
+        reserve = activations.denoising_bytes(denoisers, self.picture, dtype, device, self.caches_steps)
         if sum(component.total for component in sizes) > room - reserve:
             # It streams either way, and a few blocks fewer are a small price for not decoding in tiles.
             vaes = filter(survey.is_autoencoder, components.values())

@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from hotblocks.errors import HotblocksError
 from hotblocks.survey.regions import find_regions, is_autoencoder, why_eager
+from hotblocks.survey.wrappers import unwrap
+
+
+def components_of(model: Any) -> dict[str, nn.Module]:
+    """A pipeline's models by name, or a module by the name of its class."""
+    if isinstance(model, nn.Module):
+        module = unwrap(model)
+        return {type(module).__name__: module}
+    attributes = vars(model) if hasattr(type(model), "components") else {}
+    found = {name: unwrap(value) for name, value in attributes.items() if isinstance(value, nn.Module)}
+    if not found:
+        hint = " To load one by name, use hotblocks.load." if isinstance(model, str | os.PathLike) else ""
+        raise HotblocksError(f"Expected a diffusers pipeline or a torch.nn.Module, not a {type(model).__name__}.{hint}")
+    return found
 
 
 def denoisers(components: Mapping[str, nn.Module]) -> dict[str, nn.Module]:

@@ -84,7 +84,8 @@ class Search:
         """Timings drift, so they decide only between trials of which neither plainly does less work."""
         passing = [trial for trial in self.trials if trial.psnr >= bar and allowed(trial)]
         passing = [trial for trial in passing if trial.computed < 1 or trial.setting.quantize]
-        unbeaten = [trial for trial in passing if not any(_beats(other, trial) for other in passing)]
+        is_unet = self._scope.is_unet
+        unbeaten = [trial for trial in passing if not any(_beats(other, trial, is_unet) for other in passing)]
         return max(unbeaten, key=lambda trial: trial.speedup, default=None)
 
     def _try(self, series: str, setting: Setting) -> Trial:
@@ -124,7 +125,9 @@ class Search:
         best, scope = self.best(bar), self._scope
         first = 1 / best.computed if best else 2
         intervals = range(2, max(scope.steps or 10, 2) + 1)
-        choices = {float(n): Setting(self._cache(ANY_CHANGE, max_in_a_row=n - 1)) for n in intervals}
+        # A UNet that is skipped whole makes up for a first stretch that it could not extrapolate.
+        start = {"warmup_steps": self._base.warmup_steps or 1} if scope.is_unet and self._base.last_blocks == 0 else {}
+        choices = {float(n): Setting(self._cache(ANY_CHANGE, max_in_a_row=n - 1, **start)) for n in intervals}
         self._try_among(INTERVAL, choices, bar, first, count)
         if scope.steps and scope.least_steps:
             choices = {scope.steps / steps: Setting(steps=steps) for steps in range(scope.least_steps, scope.steps)}
@@ -166,15 +169,16 @@ def _next_boldness(tried: dict[float, Trial], bar: float, first: float) -> float
     return first
 
 
-def _beats(one: Trial, other: Trial) -> bool:
+def _beats(one: Trial, other: Trial, is_unet: bool) -> bool:
     """Whether it computes fewer steps out of no more, or as many for a closer picture."""
     steps, others_steps = (trial.setting.steps or math.inf for trial in (one, other))
     if one.setting.quantize != other.setting.quantize or steps > others_steps:
         return False
-    if _runs_no_last_block(other) and not _runs_no_last_block(one):
+    if is_unet and _skips_whole_unet(other) and not _skips_whole_unet(one):
         return False
     return (round(one.computed, 6), steps, -one.psnr) < (round(other.computed, 6), others_steps, -other.psnr)
 
 
-def _runs_no_last_block(trial: Trial) -> bool:
-    return bool(trial.setting.step_cache) and StepCacheSettings.parse(trial.setting.step_cache).last_blocks == 0
+def _skips_whole_unet(trial: Trial) -> bool:
+    cache = trial.setting.step_cache
+    return cache is not None and (cache in PRESETS or StepCacheSettings.parse(cache).last_blocks == 0)

@@ -72,11 +72,11 @@ class SettingsFile:
 
     def mismatches(self, conditions: dict[str, Any], options: dict[str, Any]) -> list[str]:
         """A warning, if this run is not the one whose quality was measured."""
-        measured = {**self.tuned_for, "steps": self.steps or self.tuned_for.get("steps")}
+        measured = self.tuned_for | ({"steps": self.steps} if self.steps else {})
         found = [
-            f"{name} {_spell(measured[name])}, not {_spell(value)}"
+            f"{name} {_spell(measured[name], 'the default')}, not {_spell(value, 'the default')}"
             for name, value in conditions.items()
-            if None not in (value, measured.get(name)) and value != measured[name]
+            if measured.get(name, value) != value
         ]
         found += [
             f"{name} {_spell(getattr(self, name))}, not {_spell(options.get(name))}"
@@ -87,10 +87,10 @@ class SettingsFile:
         return [f"--config was tuned with {'; '.join(found)}. {advice}"] if found else []
 
 
-def _spell(value: Any) -> str:
-    if value in (None, []):
-        return "none"
-    return " and ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _spell(value: Any, unset: str = "none") -> str:
+    if value is None:
+        return unset
+    return " and ".join(map(str, value or ["none"])) if isinstance(value, list) else str(value)
 
 
 def _read_json(path: Path) -> Any:

@@ -25,8 +25,8 @@ from hotblocks.step_cache_settings import StepCacheSettings
 # A UNet's were measured on the trained DDPM model. No trained stack has been measured: those are in the range that
 # other first-block caches recommend.
 _UNET = {
-    "fast": Policy(0.1, warmup_steps=2, order=1, last_blocks=1),
-    "faster": Policy(0.16, warmup_steps=2, order=1, last_blocks=1),
+    "fast": Policy(0.15, warmup_steps=2, order=1, max_in_a_row=3),
+    "faster": Policy(0.3, warmup_steps=1, order=1, max_in_a_row=4),
 }
 _STACK = {
     "fast": Policy(0.08, warmup_steps=3, order=1, max_in_a_row=3),
@@ -85,6 +85,8 @@ def _why_not(model: nn.Module, settings: StepCacheSettings) -> str | None:
     if deep_layers(model):
         fits = policy.first_blocks == 1 and policy.last_blocks <= 1
         return None if fits else "a UNet takes only first_blocks=1, and last_blocks=0 or 1"
+    if "ControlNet" in type(model).__name__:
+        return "a ControlNet's result is made of every block's output"
     count = len(_stacked_blocks(model))
     if not count:
         return "it is neither a stack of blocks nor a UNet whose last up block has two resnets or more"
@@ -109,4 +111,5 @@ def _policy(settings: StepCacheSettings, model: nn.Module) -> Policy:
     if isinstance(settings.threshold, str):
         preset = presets[given.pop("threshold")]
         return replace(preset, **given)
-    return replace(presets["fast"], **{"max_in_a_row": None, **given})
+    # With no limit on the steps in a row, a UNet needs its outer layers to keep it on course.
+    return replace(presets["fast"], **{"max_in_a_row": None, "last_blocks": int(presets is _UNET), **given})

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hotblocks.runtime.forwards import envelope_of
 from hotblocks.runtime.session import Session
 from hotblocks.runtime.step_cache.clock import Clock
 from hotblocks.step_cache_settings import StepCacheSettings
+from hotblocks.survey import unwrap
 
 # Guidance needs three or four. A pipeline that calls its model for each tile of a panorama would have hundreds.
 MOST_BRANCHES = 16
 COMPUTED, SKIPPED = "#", "."
+# A change of this share in one step is taken for a ControlNet that starts or stops, as at `control_guidance_end`.
+_CONTROL_JUMP = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,19 +37,28 @@ class Policy:
     last_blocks: int = 0
 
 
-@dataclass
-class Branch:
+@dataclass(frozen=True)
+class Conditions:
+    """What a call is given, apart from its latents and timestep. Nothing is extrapolated across a jump in these."""
+
     shapes: list[Any]  # of the model's arguments
     prompt: Any
+    control: float  # the size of what ControlNets add
+
+    def continue_from(self, earlier: Conditions) -> bool:
+        if self.shapes != earlier.shapes or not math.isclose(self.control, earlier.control, rel_tol=_CONTROL_JUMP):
+            return False
+        prompt = self.prompt
+        return prompt is earlier.prompt or not isinstance(prompt, Tensor) or torch.equal(prompt, earlier.prompt)
+
+
+@dataclass
+class Branch:
+    conditions: Conditions  # at its last step
     probe: Any = None  # what the change is measured against
     memory: Any = None  # what skipped results are made from
     computed: int = 0
     in_a_row: int = 0
-
-    def continues(self, shapes: list[Any], prompt: Any) -> bool:
-        if shapes != self.shapes:
-            return False
-        return prompt is self.prompt or not isinstance(prompt, Tensor) or torch.equal(prompt, self.prompt)
 
 
 @dataclass
@@ -53,6 +67,7 @@ class Picture:
     branches: dict[int, Branch] = field(default_factory=dict)
     patterns: dict[int, str] = field(default_factory=dict)  # a mark for each call of each branch
     uncached: int = 0  # calls in none of those
+    steps_away: int = 0  # begun by the pipeline's other denoisers since this one's last
 
 
 class Turn:
@@ -86,14 +101,16 @@ class StepCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return StepCache, (self.session, self.settings, self.policy)
 
-    def run(self, call: Callable[[Turn | None], Any], timestep: float, shapes: list[Any], prompt: Any) -> Any:
+    def run(self, call: Callable[[Turn | None], Any], timestep: float, conditions: Conditions) -> Any:
         """`call` runs the model, and returns whether what it skipped is sound, with the result."""
         pipeline = self.session.pipeline and self.session.pipeline()
         scheduler = getattr(pipeline, "scheduler", None)
         picture = self.current.picture
         if picture is None or not picture.clock.advance(scheduler, timestep):
             picture = self.current.picture = self.latest = Picture(Clock(scheduler, timestep))
-        index = picture.clock.branch
+        if (index := picture.clock.branch) == 0:
+            picture.steps_away = 0
+            self._release_idle(pipeline)
         if index == MOST_BRANCHES:
             self.session.notify(f"The step cache leaves all but the first {MOST_BRANCHES} calls of a step alone.")
         if self.is_off or index >= MOST_BRANCHES:
@@ -101,12 +118,13 @@ class StepCache:
             return call(None)[1]
         # Taken out for the length of the call, so that one which is interrupted leaves nothing half written.
         branch, pattern = picture.branches.pop(index, None), picture.patterns.get(index, "")
-        if branch is None or not branch.continues(shapes, prompt):
-            branch = Branch(shapes, prompt)
+        if branch is None or not conditions.continue_from(branch.conditions):
+            branch = Branch(conditions)
+        branch.conditions = conditions
         turn = Turn(self, branch, picture.clock.step, self._allows_skipping(branch, pattern))
         is_sound, result = call(turn)
         if turn.skips and self.total([float(not is_sound)])[0]:
-            branch = Branch(shapes, prompt)
+            branch = Branch(conditions)
             turn = Turn(self, branch, picture.clock.step, may_skip=False)
             result = call(turn)[1]
         branch.computed += not turn.skips
@@ -131,6 +149,15 @@ class StepCache:
         marks, uncached = "".join(patterns), self.latest.uncached if self.latest else 0
         counts = {"computed": marks.count(COMPUTED) + uncached, "skipped": marks.count(SKIPPED)}
         return {"settings": str(self.settings), **counts, "pattern": patterns}
+
+    def _release_idle(self, pipeline: Any) -> None:
+        """A denoiser that hands over halfway, as Wan 2.2's first does, never sees the last step."""
+        models = [each for each in getattr(pipeline, "__dict__", {}).values() if isinstance(each, nn.Module)]
+        caches = {getattr(envelope_of(unwrap(model)), "cache", None) for model in models} - {None, self}
+        for picture in [cache.current.picture for cache in caches if cache and cache.current.picture]:
+            picture.steps_away += 1
+            if picture.steps_away > len(caches):
+                picture.branches.clear()
 
     def _allows_skipping(self, branch: Branch, pattern: str) -> bool:
         policy = self.policy

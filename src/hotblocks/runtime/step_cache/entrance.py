@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.runtime.forwards import Envelope, own_forward
-from hotblocks.runtime.step_cache.cache import StepCache, Turn
+from hotblocks.runtime.step_cache.cache import Conditions, StepCache, Turn, l1_norms
 from hotblocks.runtime.training import needs_gradients
 
 TIMESTEP_NAMES = ("timestep", "timesteps", "t", "timestep_ratio", "time", "sigma")
 _PROMPT = "encoder_hidden_states"
+_CONTROL = re.compile("controlnet|additional_residual")
 
 
 def parameter_names(model: nn.Module) -> list[str]:
@@ -25,6 +27,12 @@ def parameter_names(model: nn.Module) -> list[str]:
 def timestep_name(model: nn.Module) -> str | None:
     names = parameter_names(model)
     return next((name for name in TIMESTEP_NAMES if name in names), None)
+
+
+def _control_size(given: dict[str, Any]) -> float:
+    leaves = pytree.tree_leaves([value for name, value in given.items() if _CONTROL.search(name)])
+    signals = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return sum(l1_norms(*signals)) if signals else 0.0
 
 
 class Entrance(Envelope):
@@ -54,7 +62,8 @@ class Entrance(Envelope):
         shapes = [
             (leaf.shape, leaf.dtype, leaf.device) for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)
         ]
-        return cache.run(lambda turn: self.attempt(turn, args, kwargs), timestep, shapes, given.get(_PROMPT))
+        conditions = Conditions(shapes, given.get(_PROMPT), _control_size(given))
+        return cache.run(lambda turn: self.attempt(turn, args, kwargs), timestep, conditions)
 
     def attempt(self, turn: Turn | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
         """Whether the result is sound, and the result."""

@@ -115,7 +115,7 @@ class Walk:
             if turn.cache.total([float(not is_finite)])[0]:
                 turn.cache.turn_off(
                     "a skipped step gave a result that is not finite. The model uses its blocks' outputs beside "
-                    "passing them on, as a ControlNet does, or its values overflow"
+                    "passing them on, or its values overflow"
                 )
             return is_finite
         if known is not None and not is_as_before:
