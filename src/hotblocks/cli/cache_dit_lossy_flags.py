@@ -56,7 +56,7 @@ def with_cache_flags(options: dict[str, Any], given: dict[str, Any]) -> dict[str
         return options
     if "taylorseer_order" in given and "taylorseer" not in given:
         raise HotblocksError("--taylorseer-order needs --taylorseer. Add it, or leave both out.")
-    values = _DEFAULTS | given
+    values: dict[str, Any] = _DEFAULTS | given
     if not math.isfinite(values["rdt"]):
         raise HotblocksError(f"--rdt cannot be {values['rdt']}. Use a number such as 0.12.")
     settings = StepCacheSettings(

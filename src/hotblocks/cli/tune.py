@@ -120,7 +120,7 @@ class _Shots:
         call = studio.run.call
         if "seed" not in call.parameter_of:
             raise HotblocksError(f"{call.name} takes no seed, so its pictures cannot be compared. Tune another model.")
-        self._prompts = prompts or [call.given.get("prompt")]
+        self._prompts: list[str | None] = [*prompts] or [call.given.get("prompt")]
         self._seeds = count(job.flags["seed"] or 0)
         self._search = search or math.ceil(_LEAST_PICTURES / len(self._prompts) / (call.value("batch") or 1))
         self._confirm = confirm or max(self._search, math.ceil(2 / len(self._prompts)))

@@ -40,8 +40,8 @@ def check(denoisers: Mapping[str, nn.Module], options: Options, device: torch.de
         if obstacle := _held_by_others(model, options):
             raise HotblocksError(f"{name} cannot be quantised: {obstacle}.")
         if library := torchao_weights.quantized_by_others(model):
-            if (form := torchao_weights.exact_format(model)) != asked:
-                other = f', or use quantize="{form}"' if form else ", or load an unquantised model"
+            if (theirs := torchao_weights.exact_format(model)) != asked:
+                other = f', or use quantize="{theirs}"' if theirs else ", or load an unquantised model"
                 raise HotblocksError(f"{name} was already quantised by {library}. Leave `quantize` out{other}.")
         elif not (_candidates(model, asked) or is_quantized(model)):
             unsuited.append(name)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hotblocks.errors import HotblocksError, first_line
 
 GROUP = 32  # int4 weights that share a scale. In the other formats, a row does.
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 _ROUNDED_AT_ONCE = 2**20  # torchao makes several float32 copies of what it is given
 _FIRST_GPU_WITH_FP8 = (8, 9)
 _INSTALL = "Run: pip install 'hotblocks[quantize]'"
@@ -85,7 +86,7 @@ def _config(form: str) -> Any:
     """Left to themselves, these change Inductor's global settings and turn TF32 on."""
     torchao = _torchao()
     if form == "int4":  # Int4WeightOnlyConfig's layouts each need one vendor's kernels.
-        return torchao.IntxWeightOnlyConfig(torch.int4, torchao.PerGroup(GROUP), version=2)
+        return torchao.IntxWeightOnlyConfig(INT4, torchao.PerGroup(GROUP), version=2)
     if form == "fp8":
         return torchao.Float8WeightOnlyConfig(torch.float8_e4m3fn, set_inductor_config=False, version=2)
     return torchao.Int8WeightOnlyConfig(set_inductor_config=False, version=2)

@@ -47,7 +47,7 @@ class Quantized(nn.Module):
         return formats.decode(self.quantized_as, self.weight_codes, self.weight_scale)
 
 
-class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         result = functional.linear(input, self._matrix(), self.bias)
         if self.fused_down is None or self.fused_up is None:
@@ -55,7 +55,7 @@ class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[misc]
         return result + functional.linear(functional.linear(input, self.fused_down), self.fused_up)
 
 
-class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[misc]
+class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[override]
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """peft makes an adapter's convolutions by calling the class of their base. Copying passes no arguments."""
         return nn.Conv2d(*args, **kwargs) if args or kwargs else super().__new__(cls)

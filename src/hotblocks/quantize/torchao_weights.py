@@ -71,7 +71,7 @@ def _format_of(layer: Any) -> str | None:
     if type(layer) not in QUANTIZED_CLASS or (weight := layer.weight).ndim != 2 or weight.is_meta:
         return None
     kind, (rows, columns) = type(weight).__name__, weight.shape
-    if kind == "IntxUnpackedToInt8Tensor" and weight.target_dtype == torch.int4:
+    if kind == "IntxUnpackedToInt8Tensor" and weight.target_dtype == formats.INT4:
         form, scales = "int4", [(rows, columns / formats.GROUP)]
     elif kind == "Int8Tensor" or (kind == "Float8Tensor" and weight.qdata.dtype == torch.float8_e4m3fn):
         form, scales = "int8" if kind == "Int8Tensor" else "fp8", [(rows, 1), (1, 1)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,11 @@ _STYLES: dict[str, dict[str, Any]] = {
     FEWER_STEPS: {"label": "fewer steps", "color": "#cc79a7", "marker": "^"},
     QUANTISED: {"label": "quantised", "color": "#009e73", "marker": "v"},
 }
+_VARIANT_LOOKS: tuple[dict[str, Any], ...] = (
+    {},
+    {"markerfacecolor": "white", "linestyle": "-."},
+    {"marker": "X", "linestyle": ":"},
+)
 _ABOVE_THE_REST = 5  # in dB: where identical pictures are drawn
 
 
@@ -54,7 +60,7 @@ def draw_plot(path: Path, title: str, bar: float, trials: list[Trial], verdict: 
     first = figure.axes[0]
     first.set_ylabel("PSNR against the exact pictures (dB)")
     handles = {label: handle for handle, label in zip(*first.get_legend_handles_labels(), strict=True)}
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=4, frameon=False)
     save(figure, path)
 
 
@@ -62,13 +68,13 @@ def _draw_series(axes: Any, trials: list[Trial], speed: Callable[[Trial], float]
     for series, style in _STYLES.items():
         members = [trial for trial in trials if trial.series == series]
         members.sort(key=lambda trial: (-trial.computed, -trial.psnr))
-        orders = sorted(set(map(_order, members)), key=str) if series == THRESHOLD else [None]
-        for order in orders if members else ():
-            line = [trial for trial in members if order in (None, _order(trial))]
+        lines: dict[str, list[Trial]] = {}
+        for trial in members:
+            lines.setdefault(_variant(trial) if series == THRESHOLD else "", []).append(trial)
+        for variant, look in zip(sorted(lines), cycle(_VARIANT_LOOKS)):
+            line = lines[variant]
             points = [(speed(trial), min(trial.psnr, top)) for trial in line]
-            own = style if order is None else {**style, "label": f"{style['label']}, order {order}"}
-            hollow = {"markerfacecolor": "white", "linestyle": "-."} if order == 2 else {}
-            axes.plot(*zip(*points, strict=True), **own, **hollow)
+            axes.plot(*zip(*points, strict=True), **{**style, **look, "label": style["label"] + variant})
             for trial, point in zip(line, points, strict=True):
                 _annotate(axes, _tag(trial), point, style["color"])
 
@@ -80,8 +86,10 @@ def _annotate(axes: Any, text: str, point: tuple[float, float], colour: str, *, 
     axes.annotate(text, point, xytext=offset, textcoords="offset points", fontsize=8, color=colour, **PLAIN)
 
 
-def _order(trial: Trial) -> int | None:
-    return StepCacheSettings.parse(trial.setting.step_cache).order if trial.setting.step_cache else None
+def _variant(trial: Trial) -> str:
+    """What sets its curve apart from that of other thresholds."""
+    cache = StepCacheSettings.parse(trial.setting.step_cache or 0)
+    return f", order={cache.order}" + ("" if cache.last_blocks is None else f", last_blocks={cache.last_blocks}")
 
 
 def _tag(trial: Trial) -> str:

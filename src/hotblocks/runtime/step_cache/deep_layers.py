@@ -33,12 +33,12 @@ def deep_layers(model: nn.Module) -> list[nn.Module]:
 def _last_lists(model: nn.Module) -> dict[str, nn.ModuleList]:
     """The last up block's resnets, and the attention or motion layers that take turns with them, by path."""
     up = getattr(model, "up_blocks", None)
-    if not isinstance(up, nn.ModuleList) or not up or len(getattr(up[-1], "resnets", ())) < 2:
+    if not isinstance(up, nn.ModuleList) or not up or (resnets := len(getattr(up[-1], "resnets", ()))) < 2:
         return {}
     return {
         f"up_blocks.{len(up) - 1}.{name}": members
         for name, members in up[-1].named_children()
-        if isinstance(members, nn.ModuleList) and len(members) == len(up[-1].resnets)
+        if isinstance(members, nn.ModuleList) and len(members) == resnets
     }
 
 
@@ -87,7 +87,8 @@ class TappedRunner(Runner):
     @functools.cached_property
     def _runners(self) -> list[Runner]:
         # The same attributes under another class, so that it sees every change to the model.
-        alias = object.__new__(_tapped_class(type(self.module)))
+        kind: Any = type(self.module)
+        alias = object.__new__(_tapped_class(kind))
         object.__setattr__(alias, "__dict__", vars(self.module))
         names = (self.name, f"{self.name} without its deep layers")
         return [runner_kind_for(alias)(alias, name, self.symbolic, self.session) for name in names]
