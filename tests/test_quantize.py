@@ -150,7 +150,7 @@ def test_tied_weights_and_subclasses_are_left_alone():
     model.blocks[1].up.weight, model.blocks[2].up = model.blocks[0].up.weight, Doubling(WIDTH, 2 * WIDTH)
     hotblocks.optimize(model, quantize="int8", compile=False)
     assert [(is_quantized(block.up), is_quantized(block.down)) for block in model.blocks] == [(False, True)] * 3
-    assert "Stack is quantised to int8, for good: 3 layers" in str(hotblocks.report(model))
+    assert "Stack is quantised to int8 in memory: 3 layers" in str(hotblocks.report(model))
 
 
 @pytest.mark.parametrize("padding_mode", ["zeros", "circular"])

@@ -92,7 +92,7 @@ def test_300_calls_with_changing_shapes_and_adapters(device, tmp_path, monkeypat
     # The first round compiles, and the second finds every bounded cache full.
     assert gauges.growth(readings[1], readings[-1]) == {}
     report = hotblocks.report(pipe)
-    assert len(readings) * ROUND == CALLS and len(report.graphs) == 2  # with adapters, and without
+    assert len(readings) * ROUND == CALLS and len(report.graphs) == 3  # plain, with adapters, and with them fused
     assert report.peak_weight_bytes <= budget and report.bytes_moved_per_step
     assert report.step_cache["transformer"]["skipped"] and report.cuda_graphs["evictions"] >= CALLS
 

@@ -64,11 +64,13 @@ def test_a_controlnet_runs_in_full_and_its_denoiser_still_skips(name):
     }[name]
     pipe = kind(**base.components, controlnet=build_controlnet(base), **extra)
     hotblocks.optimize(pipe, compile=False, step_cache=EVERY_OTHER)
-    picture(name, pipe, **{image: tiny_pipelines.input_image()})
-    assert pattern(pipe) == ["##.#.#"]
+    # With random weights the latents grow, and over fewer steps the signal would jump at each.
+    keywords = {image: tiny_pipelines.input_image(), "num_inference_steps": 20}
+    picture(name, pipe, **keywords)
+    assert pattern(pipe) == ["##" + ".#" * 9]
     assert "leaves controlnet alone" in str(hotblocks.report(pipe))
-    picture(name, pipe, control_guidance_end=0.7, **{image: tiny_pipelines.input_image()})
-    assert pattern(pipe) == ["##.###"]  # It stops at the fifth step.
+    picture(name, pipe, control_guidance_end=0.72, **keywords)
+    assert pattern(pipe) == ["##" + ".#" * 6 + "##" + ".#" * 2]  # It stops after 14 steps.
 
 
 def test_a_denoiser_that_hands_over_lets_its_memory_go():
@@ -437,7 +439,8 @@ def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name, c
         (Denoiser(), {"step_cache": "0.1,first_blocks=4,last_blocks=2"}, "none of its 6 blocks"),
         (tiny_pipelines.build("ddpm").unet, {"step_cache": "0.1,last_blocks=2"}, "last_blocks=0 or 1"),
         (Denoiser(), {"bundle": "folder"}, "bundle's graphs cannot skip"),
-        *((Denoiser(), {"step_cache": value}, "threshold cannot be") for value in (-1, "nan", True, "quick", "", [1])),
+        *((Denoiser(), {"step_cache": value}, "threshold cannot be") for value in (-1, "nan", True, "quick", [1])),
+        *((Denoiser(), {"step_cache": value}, "has no threshold") for value in ("", "order=2")),
         (Denoiser(), {"step_cache": "0,08"}, "decimal with a point"),
         (Denoiser(), {"step_cache": "0.1,order=3"}, "from 0 to 2"),
         (Denoiser(), {"step_cache": {"threshold": 0.1, "warmup": 2}}, "no setting 'warmup'"),

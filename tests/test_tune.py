@@ -62,6 +62,7 @@ def test_generate_makes_the_pictures_that_tune_confirmed(tune, command, saved):
     assert sorted(path.name for path in Path("tuned").iterdir()) == FILES
     assert {trial["series"] for trial in found["trials"]} == {"preset", "threshold", "interval", "fewer steps"}
     assert "so expect about" in tune.err
+    assert found["tuned_for"]["height"] == 16 and found["tuned_for"]["default_sizes"] == ["height", "width"]
     chosen = found["chosen"]
     assert (found["searched_on"], chosen["seeds"]) == ([{"prompt": None, "seed": 7}], [8, 9])
     assert chosen["speedup"] > 1.05

@@ -62,6 +62,8 @@ def _split(text: str) -> dict[str, str]:
 
 
 def _threshold(value: Any) -> float | str:
+    if value is None:
+        raise HotblocksError("step_cache has no threshold. Begin it with fast, faster, or a number such as 0.08.")
     if isinstance(value, str) and value in PRESETS:
         return value
     try:

@@ -122,10 +122,10 @@ class Display(logging.Handler):
             yield
 
     @contextmanager
-    def denoising(self, pipe: Any) -> Iterator[None]:
+    def denoising(self, pipe: Any, *, is_one_of_many: bool = False) -> Iterator[None]:
         with self._task("Denoising") as task:
             # Every pipeline counts its steps with tqdm, and only some take a callback. So read tqdm's counts.
-            counts = _StepCounts(self._bars, task)
+            counts = _StepCounts(self._bars, task, logs_ends=not is_one_of_many)
             pipe.set_progress_bar_config(file=counts, bar_format="{n}/{total}", mininterval=0, miniters=1)
             yield
 
@@ -142,9 +142,9 @@ class Display(logging.Handler):
 class _StepCounts:
     """The file that tqdm writes "done/total" to."""
 
-    def __init__(self, bars: Progress, task: TaskID) -> None:
-        self._bars, self._task = bars, task
-        self._last_count, self._last_line = "", -float("inf")
+    def __init__(self, bars: Progress, task: TaskID, *, logs_ends: bool) -> None:
+        self._bars, self._task, self._logs_ends = bars, task, logs_ends
+        self._last_count, self._last_line = "", -float("inf") if logs_ends else time.monotonic()
 
     def write(self, text: str) -> None:
         counts = re.search(r"(\d+)/(\d+)", text)
@@ -153,7 +153,7 @@ class _StepCounts:
             return
         self._last_count, done, total = counts[0], int(counts[1]), int(counts[2])
         self._bars.update(self._task, completed=done, total=total, count=counts[0])
-        due = done == total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+        due = (done == total and self._logs_ends) or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if due and not self._bars.console.is_interactive:
             self._last_line = time.monotonic()
             self._bars.console.print(f"Denoising {counts[0]}")

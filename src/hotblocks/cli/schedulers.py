@@ -32,7 +32,7 @@ def set_scheduler(pipe: Any, asked: str) -> None:
     chosen = next((cls for name, cls in choices.items() if spelled in (name, cls.lower())), None)
     if chosen is None:
         raise HotblocksError(
-            f"--scheduler cannot be {asked!r} for this {type(pipe).__name__}. Those that work: {', '.join(choices)}."
+            f"The scheduler cannot be {asked!r} for this {type(pipe).__name__}. Those that work: {', '.join(choices)}."
         )
     if chosen == type(current).__name__:
         return

@@ -105,7 +105,7 @@ class Studio(ExitStack):
         run = self.run
         run.call.given |= {name: value for name, value in (("prompt", shot.prompt), ("steps", steps)) if value}
         try:
-            with self._display.denoising(run.pipe):
+            with self._display.denoising(run.pipe, is_one_of_many=True):
                 return run.call.run(run.pipe, shot.seed)
         except Exception as error:
             if self._step_cache and is_out_of_memory(error):  # The exact run fitted, so it is only this trial's loss.

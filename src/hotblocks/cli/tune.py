@@ -157,13 +157,14 @@ def _tune(
     to_come = seconds * (_USUAL_SHARE * most * calls + (1 + _USUAL_SHARE) * shots.confirming_calls)
     display.say(f"An exact call takes {seconds:.1f} s, so expect about {_duration(to_come)}, apart from compiling.")
 
-    shape = first.pixels.shape
+    shape, conditions = first.pixels.shape, studio.run.conditions()
+    sizes = {"height": shape[-3], "width": shape[-2], "frames": shape[1] if len(shape) == 5 else None}
+    defaults = {name: size for name, size in sizes.items() if size and conditions[name] is None}
     tuned_for = {
-        **studio.run.conditions(),
+        **conditions,
+        **defaults,
+        "default_sizes": list(defaults),
         "batch": shape[0],
-        "height": shape[-3],
-        "width": shape[-2],
-        "frames": shape[1] if len(shape) == 5 else None,
         "device": api.report(studio.run.pipe).device,
         "versions": {package: version(package) for package in ("hotblocks", "diffusers", "torch")},
     }

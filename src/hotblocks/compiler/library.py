@@ -53,6 +53,7 @@ class Library:
         self.obtained: list[Obtained] = []
         self._by_key: dict[tuple[str, str], list[Obtained]] = defaultdict(list)
         self._failures: dict[tuple[str, str], str] = {}
+        self._forms: dict[tuple[str, str], set[Any]] = defaultdict(set)  # by block and name
         self._scalar_variants: dict[Any, dict[Any, set[tuple[str, ...]]]] = defaultdict(dict)
 
     def graph_for(self, request: Request) -> Graph:
@@ -161,6 +162,7 @@ class Library:
         call = request.call
         shapes = tuple(shape for at, shape in enumerate(call.shapes) if at not in call.free_numbers)
         values = (*call.scalars, *map(str, call.free_numbers.values()))
+        self._forms[request.block.key, request.name].add(call.form)
         seen = self._scalar_variants[request.block.key, call.form].setdefault(shapes, set())
         if values not in seen and len(seen) >= MOST_SCALAR_VARIANTS:
             raise CannotCompileError(
@@ -181,7 +183,7 @@ class Library:
             return search.stale
         if len(set().union(*self._scalar_variants[request.block.key, request.call.form].values())) > 1:
             return "a Python number or string among its arguments has a new value"
-        if any(key == request.block.key and form != request.call.form for key, form in self._scalar_variants):
+        if len(self._forms[request.block.key, request.name]) > 1:
             return "its arguments have another form than before, as when a mask is None in only some calls"
         return "not in the store yet"
 

@@ -98,7 +98,7 @@ def describe(name: str, model: nn.Module) -> str | None:
     size = format_size(sum(weight.nbytes for weight in model.parameters()))
     forms = " and ".join(sorted({layer.quantized_as for layer in layers}))
     return (
-        f"{name} is quantised to {forms}, for good: {len(layers)} layers, {share:.0%} of its weights. It takes {size}."
+        f"{name} is quantised to {forms} in memory: {len(layers)} layers, {share:.0%} of its weights. It takes {size}."
     )
 
 

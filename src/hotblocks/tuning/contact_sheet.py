@@ -41,7 +41,7 @@ def draw_contact_sheet(path: Path, title: str, trials: list[Trial], verdict: Ver
     write(_GAP, _TITLE / 2, shortened(title, total[0] // 9), 11, "center")
     for place, row in enumerate(rows):
         top = _TITLE + place * (height + _CAPTION) + _CAPTION
-        lines = [part for line in row.label.splitlines() for part in textwrap.wrap(line, 34, break_on_hyphens=False)]
+        lines = [part for line in row.label.splitlines() for part in _wrapped(line)]
         write(_GAP, top + height / 2, "\n".join(lines), 9, "center")
         for column, (pixels, caption) in enumerate(row.cells):
             left = _LABEL + column * (width + _GAP)
@@ -75,7 +75,7 @@ def _exact_row(label: str, samples: list[Sample]) -> _Row:
 
 
 def _trial_row(prefix: str, trial: Trial) -> _Row:
-    label = f"{prefix}{trial.speedup:.2f}x, {spell(trial.psnr)}\n{str(trial.setting).replace(',', ', ')}"
+    label = f"{prefix}{trial.speedup:.2f}x, {spell(trial.psnr)}\n{trial.setting}"
     return _Row(label, [(each.pixels, spell(decibels(each.error))) for each in trial.samples])
 
 
@@ -90,3 +90,9 @@ def _resized(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
     method = Image.Resampling.NEAREST if width >= image.width else Image.Resampling.LANCZOS
     return np.asarray(image.resize((width, height), method))
+
+
+def _wrapped(line: str) -> list[str]:
+    """A setting may break after a comma, but gains no space there: it may be typed as shown."""
+    parts = textwrap.wrap(line.replace(",", ", "), 34, break_on_hyphens=False)
+    return [part.replace(", ", ",") for part in parts]

@@ -80,11 +80,12 @@ class Outcome:
 
     def _conclusion(self) -> str:
         if chosen := self.verdict.chosen:
-            return f"Chose {chosen.setting}\nOn {len(chosen.errors)} fresh pictures: {chosen.summary()}."
+            count = len(chosen.errors)
+            return f"Chose {chosen.setting}\nOn {count} fresh picture{'s' * (count > 1)}: {chosen.summary()}."
         where = " on fresh seeds" * bool(self.verdict.confirmations)
         return (
             f"Nothing was clearly faster and kept {self.bar:g} dB{where}, so the settings are exact. "
-            "The contact sheet shows what a lower --min-psnr would allow."
+            "More --trials may find one, and the contact sheet shows what a lower --min-psnr would allow."
         )
 
 

@@ -64,6 +64,8 @@ class SettingsFile:
             raise HotblocksError(f'scheduler cannot be {scheduler!r}. Use a name such as "ddim", or null.')
         if not isinstance(tuned_for, dict):
             raise HotblocksError("tuned_for is not an object. Remove it, or tune again.")
+        if not isinstance(tuned_for.get("default_sizes", []), list):
+            raise HotblocksError("default_sizes is not a list. Remove it, or tune again.")
         parsed = Options.from_keywords({"step_cache": step_cache, "quantize": quantize}).step_cache
         return cls(steps, scheduler, None if parsed is None else str(parsed), quantize, tuned_for)
 
@@ -76,7 +78,7 @@ class SettingsFile:
         found = [
             f"{name} {_spell(measured[name], 'the default')}, not {_spell(value, 'the default')}"
             for name, value in conditions.items()
-            if measured.get(name, value) != value
+            if measured.get(name, value) != value and not (value is None and name in measured.get("default_sizes", ()))
         ]
         found += [
             f"{name} {_spell(getattr(self, name))}, not {_spell(options.get(name))}"
