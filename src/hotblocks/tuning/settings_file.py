@@ -75,10 +75,11 @@ class SettingsFile:
     def mismatches(self, conditions: dict[str, Any], options: dict[str, Any]) -> list[str]:
         """A warning, if this run is not the one whose quality was measured."""
         measured = self.tuned_for | ({"steps": self.steps} if self.steps else {})
+        default_sizes = self.tuned_for.get("default_sizes", ())
         found = [
             f"{name} {_spell(measured[name], 'the default')}, not {_spell(value, 'the default')}"
             for name, value in conditions.items()
-            if measured.get(name, value) != value and not (value is None and name in measured.get("default_sizes", ()))
+            if measured.get(name, value) != value and not (value is None and name in default_sizes)
         ]
         found += [
             f"{name} {_spell(getattr(self, name))}, not {_spell(options.get(name))}"
