@@ -17,6 +17,7 @@ from toy_models import assert_matches
 import hotblocks
 from hotblocks.compiler import kernels, rewrites
 from hotblocks.errors import HotblocksWarning
+from hotblocks.quantize import formats
 
 pytestmark = [
     pytest.mark.usefixtures("no_grad"),
@@ -84,18 +85,23 @@ def test_what_is_not_finite_spoils_its_own_image_alone(poison):
     assert got[0].isnan().all() and torch.equal(got[1], clean[1])
 
 
-@settings(max_examples=60)
+@settings(max_examples=90)
 @given(
     rows=st.sampled_from([1, 5, 7, 64, 383, 384, 385, 601, 1155]),
     features=st.tuples(st.sampled_from([32, 288, 544]), st.sampled_from([32, 160, 416])),
     with_bias=st.booleans(),
     scale=SCALES,
+    kept=st.sampled_from([torch.float32, torch.bfloat16, torch.int8]),
 )
-@example(12001, (544, 32), True, 1.0)  # several rounds of chunks
-def test_linear(rows, features, with_bias, scale):
-    operands = [scale * random(rows, features[0]), random(*features[::-1], seed=1), random(features[1], seed=2)]
-    got = kernels.operators().linear(*operands[:2], operands[2] if with_bias else None)
-    assert relative_error(got, exactly(functional.linear, *operands[: 2 + with_bias])) < ROUNDING
+@example(12001, (544, 32), True, 1.0, torch.float32)  # several rounds of chunks
+@example(385, (288, 416), True, 1.0, torch.int8)  # Each half of the columns has scales of its own.
+def test_linear(rows, features, with_bias, scale, kept):
+    x, bias = scale * random(rows, features[0]), random(features[1], seed=2) if with_bias else None
+    weight = (40 * random(*features[::-1], seed=1)).clamp(-128, 127).to(kept)
+    scales = random(features[1], seed=3) if kept == torch.int8 else None
+    widened = weight.double() if scales is None else weight.double() * scales[:, None]
+    exact = functional.linear(x.double(), widened, None if bias is None else bias.double())
+    assert relative_error(kernels.operators().linear(x, weight, bias, scales), exact) < ROUNDING
 
 
 @pytest.mark.parametrize("outlier", [1e6, 1e30, torch.inf, torch.nan])
@@ -173,6 +179,9 @@ def test_a_kernel_refuses_what_it_would_misread():
         )
     with pytest.raises(RuntimeError, match="a kernel needs"):
         kernels.operators().linear(random(4, 64).double(), random(32, 64), None)
+    for kept in (torch.float16, torch.int8):  # int8 with no scale
+        with pytest.raises(RuntimeError, match="a kernel needs"):
+            kernels.operators().linear(random(4, 64), random(32, 64).to(kept), None)
 
 
 @settings.get_profile("traced")
@@ -241,6 +250,46 @@ def test_one_graph_projects_sequences_of_any_length():
         assert_matches(
             graph(x, weight, bias)[0], functional.linear(x, weight, bias), exactly(functional.linear, x, weight, bias)
         )
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "rows", "has_bfloat16", "used"),
+    [
+        (None, torch.bfloat16, 17, False, True),
+        (None, torch.bfloat16, 17, True, False),
+        (None, torch.bfloat16, 1, False, False),
+        (None, torch.float16, 17, False, False),
+        ("int8", torch.float32, 17, True, True),
+        ("int8", torch.bfloat16, 17, False, True),
+        ("int8", torch.bfloat16, 17, True, False),
+        ("int8", torch.bfloat16, 1, True, True),
+        ("fp8", torch.bfloat16, 17, False, True),
+    ],
+)
+def test_narrow_weights_go_to_the_kernel_where_torch_is_slower(form, dtype, rows, has_bfloat16, used, monkeypatch):
+    def function(x, bias, *kept):
+        return functional.linear(x, formats.decode(form, *kept) if form else kept[0], bias)
+
+    monkeypatch.setattr(rewrites.linear, "multiplies_bfloat16", lambda: has_bfloat16)
+    weight = (random(256, 288, seed=1) / 17).to(dtype)
+    kept = formats.encode(form, weight, dtype, weight.device) if form else (weight,)
+    tensors = random(2, rows, 288).to(dtype), random(256).to(dtype), *kept
+    applied, graph = rewritten(function, *tensors, backend="aoti")
+    exact = function(*(tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors))
+    assert_matches(graph(*tensors)[0], function(*tensors), exact)
+    assert ("Strassen linear layers" in applied) == used
+    if form == "int8":
+        assert ("aten.mul" not in graph.code) == used
+
+
+def test_codes_that_are_scaled_by_column_are_widened_first():
+    def function(x, codes, scale):
+        return functional.linear(x, codes.to(scale.dtype) * scale)
+
+    _, code = check(
+        function, random(17, 256), (9 * random(256, 256)).to(torch.int8), random(1, 256) / 99, backend="aoti"
+    )
+    assert "aten.mul" in code
 
 
 def test_kernels_that_do_not_compile_are_reported(monkeypatch):

@@ -49,7 +49,7 @@ def operators() -> Any:
             except OSError as error:
                 raise KernelBuildError(str(error.__cause__ or error)) from error
     torch.library.register_fake(f"{namespace}::convolution", _convolution_layout)
-    torch.library.register_fake(f"{namespace}::linear", lambda x, weight, bias: x.new_empty(x.shape[0], len(weight)))
+    torch.library.register_fake(f"{namespace}::linear", lambda x, weight, *rest: x.new_empty(x.shape[0], len(weight)))
     torch.library.register_fake(f"{namespace}::attention", _attention_layout)
     return getattr(torch.ops, namespace)
 

@@ -1,11 +1,12 @@
 // A linear layer by one level of Strassen's method: seven products of half the size, where eight are usual.
 //
-// Weights are read as a checkpoint stores them. Its sums of blocks are made while laying the operands out for the
-// multipliers, which any matrix product has to do.
+// Weights are read as they are kept: floats, bfloat16, or int8 with a scale. They are widened, and the method's sums of
+// blocks are made, while laying the operands out for the multipliers, which any matrix product has to do.
 #pragma once
 
 #include <cmath>
 #include <span>
+#include <type_traits>
 
 #include "multiply.h"
 #include "threads.h"
@@ -13,8 +14,8 @@
 namespace {
 
 struct Projection {
-  const float *in, *weight, *bias;  // [rows][depth], [columns][depth], and [columns] or null
-  float* out;                       // [rows][columns]
+  const float *in, *bias, *scale;  // [rows][depth], and [columns] or null
+  float* out;                      // [rows][columns]
   Index rows, depth, columns;
 };
 
@@ -73,10 +74,12 @@ inline bool is_even(const Projection& layer) {
 
 // Depth and columns are multiples of 2 LANES. Within a quarter, a chunk is some rows, a slab some of the depth, and a
 // band a few panels of columns. A thread takes one chunk's band, whose sums stay in its second-level cache.
+template <class Weight>
 class Linear : Projection {
  public:
-  explicit Linear(const Projection& layer)
+  Linear(const Projection& layer, const void* weight)
       : Projection(layer),
+        weight(static_cast<const Weight*>(weight)),
         halves(rows >= FEWEST_TO_HALVE && is_even(layer) ? 2 : 1),
         height(divide_up(rows, halves)),
         deep(depth / halves),
@@ -112,6 +115,7 @@ class Linear : Projection {
       384;  // With fewer rows, reading the weights thrice costs more than is saved.
   static constexpr Index MOST_IN_A_CHUNK = 576, MOST_IN_A_BAND = 3;
   static constexpr Index PIECE = 32;  // rows that one thread lays out
+  const Weight* const weight;  // [columns][depth]
   const Index halves, height, deep, width, slabs, chunks, chunk, panels, band, bands;
 
   Index rows_in(Index at) const { return std::min(chunk, height - at * chunk); }
@@ -135,7 +139,7 @@ class Linear : Projection {
     }
   }
 
-  const float* weights_at(const Quarter& quarter, Index panel, Index slab) const {
+  const Weight* weights_at(const Quarter& quarter, Index panel, Index slab) const {
     return weight + (quarter.row * width + panel * PANEL) * depth + quarter.column * deep + slab * SLAB;
   }
 
@@ -148,8 +152,9 @@ class Linear : Projection {
         const bool is_last = panel + 1 == end;
         // A part fetches half a slab of 16 columns, so eight fetch a panel.
         const auto next_weights = [&](Index part) {
-          const float* corner = weights_at(term.weight[part / 8], is_last ? begin : panel + 1, slab + is_last);
-          return Ahead{corner + part % 8 / 2 * 16 * depth + part % 2 * 2 * LINE, depth};
+          const Weight* corner = weights_at(term.weight[part / 8], is_last ? begin : panel + 1, slab + is_last);
+          return Ahead{reinterpret_cast<const float*>(corner + part % 8 / 2 * 16 * depth + part % 2 * 2 * LINE),
+                       depth * Index(sizeof(Weight)) / 4};
         };
         float* result = sums + (panel - begin) * chunk * PANEL;
         const Product product{left, SLAB, 1, weights, result, thick, slab > 0, left + is_last * chunk * SLAB};
@@ -159,16 +164,23 @@ class Linear : Projection {
 
   __attribute__((noinline)) void lay_out_weights(const Term& term, Index panel, Index slab, Index wide, Index thick,
                                                  float* to) const {
-    const float *first = weights_at(term.weight[0], panel, slab), *second = weights_at(term.weight[1], panel, slab);
+    const Weight *first = weights_at(term.weight[0], panel, slab), *second = weights_at(term.weight[1], panel, slab);
     const float sign = term.weight[1].sign;
     const Index depth = this->depth;
+    const auto scaled = [&](int which, Index column, Vector values) __attribute__((always_inline)) {
+      if constexpr (std::is_same_v<Weight, int8_t>)
+        values *= scale[term.weight[which].row * width + panel * PANEL + column];
+      return values;
+    };
     for (Index column = 0; column < wide; column += LANES)
       for (Index i = 0; i < thick; i += LANES) {
         Vector square[LANES];
         const Index corner = column * depth + i;
-        UNROLLED for (int lane = 0; lane < LANES; lane++) square[lane] = load(first + corner + lane * depth);
+        UNROLLED for (int lane = 0; lane < LANES; lane++) square[lane] =
+            scaled(0, column + lane, load(first + corner + lane * depth));
         if (sign) {
-          UNROLLED for (int lane = 0; lane < LANES; lane++) square[lane] += sign * load(second + corner + lane * depth);
+          UNROLLED for (int lane = 0; lane < LANES; lane++) square[lane] +=
+              sign * scaled(1, column + lane, load(second + corner + lane * depth));
         }
         transpose(square);
         UNROLLED for (int lane = 0; lane < LANES; lane++) store(to + (i + lane) * PANEL + column, square[lane]);

@@ -12,6 +12,7 @@
 
 namespace {
 
+using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Optional = std::optional<Tensor>;
 using Four = std::array<int64_t, 4>;
@@ -20,7 +21,7 @@ using Four = std::array<int64_t, 4>;
 #define REQUIRE(condition) STD_TORCH_CHECK(condition, "hotblocks: a kernel needs " #condition)
 
 float* floats_of(const Tensor& tensor, int64_t axes) {
-  REQUIRE(tensor.scalar_type() == torch::headeronly::ScalarType::Float && tensor.dim() == axes);
+  REQUIRE(tensor.scalar_type() == ScalarType::Float && tensor.dim() == axes);
   return static_cast<float*>(const_cast<void*>(tensor.const_data_ptr()));
 }
 
@@ -92,15 +93,24 @@ Tensor convolution(Tensor input, Tensor weight, Optional bias, Optional addend, 
   return result;
 }
 
-Tensor linear(Tensor input, Tensor weight, Optional bias) {
-  Projection layer{floats_of(input, 2), floats_of(weight, 2), vector_of(bias, weight.size(0))};
+Tensor linear(Tensor input, Tensor weight, Optional bias, Optional scale) {
+  const ScalarType kept = weight.scalar_type();
+  REQUIRE(weight.dim() == 2 && scale.has_value() == (kept == ScalarType::Char));
+  REQUIRE(scale || kept == ScalarType::Float || kept == ScalarType::BFloat16);
+  Projection layer{floats_of(input, 2), vector_of(bias, weight.size(0)), vector_of(scale, weight.size(0))};
   layer.rows = input.size(0), layer.depth = input.size(1), layer.columns = weight.size(0);
   REQUIRE(input.is_contiguous() && weight.is_contiguous());
   REQUIRE(weight.size(1) == layer.depth && layer.depth > 0 && layer.depth % (2 * LANES) == 0 &&
           layer.columns % (2 * LANES) == 0);
   Tensor result = allocate<2>({layer.rows, layer.columns}, {layer.columns, 1});
   layer.out = floats_of(result, 2);
-  if (result.numel() > 0) Linear(layer).run();
+  if (result.numel() == 0) return result;
+  if (scale)
+    Linear<int8_t>(layer, weight.const_data_ptr()).run();
+  else if (kept == ScalarType::BFloat16)
+    Linear<BFloat16>(layer, weight.const_data_ptr()).run();
+  else
+    Linear<float>(layer, weight.const_data_ptr()).run();
   return result;
 }
 
@@ -127,7 +137,7 @@ DEFINITIONS(NAMESPACE, library) {
   library.def(
       "convolution(Tensor input, Tensor weight, Tensor? bias, Tensor? addend, int groups, Tensor? gain, Tensor? shift, "
       "float eps, bool silu, bool upsamples) -> Tensor");
-  library.def("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
+  library.def("linear(Tensor input, Tensor weight, Tensor? bias, Tensor? scale=None) -> Tensor");
   library.def("attention(Tensor query, Tensor key, Tensor value, float scale) -> Tensor");
 }
 

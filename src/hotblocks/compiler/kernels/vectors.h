@@ -1,6 +1,8 @@
 // Vectors of floats in the notation that GCC and Clang share, as wide as the processor's.
 #pragma once
 
+#include <immintrin.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -24,12 +26,30 @@ constexpr float LOG2_E = 1.44269504088896341f;
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+enum class BFloat16 : uint16_t {};  // the upper half of a float
 
 constexpr Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
 
 INLINE Vector splat(float value) { return value - Vector{}; }
 INLINE Vector load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
 INLINE void store(float* to, Vector value) { *reinterpret_cast<Unaligned*>(to) = value; }
+
+// Intrinsics, since GCC widens a vector of integers in halves or lane by lane.
+#ifdef __AVX512F__
+INLINE Vector load(const BFloat16* from) {
+  return Vector(Bits(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))) << 16);
+}
+INLINE Vector load(const int8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+#else
+INLINE Vector load(const BFloat16* from) {
+  return Vector(Bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))) << 16);
+}
+INLINE Vector load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+#endif
 
 // Into the second-level cache, and into the first. Any address will do, also one outside the tensor.
 INLINE void prefetch(const float* address) { __builtin_prefetch(address, 0, 2); }

@@ -1,4 +1,7 @@
-"""Large float32 linear layers on a CPU go to the linear kernel, which uses Strassen's method where it can."""
+"""Large linear layers on a CPU go to the linear kernel, which uses Strassen's method where it can.
+
+It multiplies in float32, and widens bfloat16 and int8 weights a cache-sized piece at a time.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from hotblocks import _torch
 from hotblocks.compiler import kernels
-from hotblocks.compiler.rewrites.editing import (
-    are_fixed,
-    arguments,
-    calls_to,
-    is_cpu_float32,
-    is_surely,
-    replace,
-    traced,
-)
+from hotblocks.compiler.rewrites.editing import are_fixed, arguments, calls_to, is_surely, replace, traced
 
 aten = torch.ops.aten
 _FEATURE_MULTIPLE = 32
@@ -26,38 +22,65 @@ _WIDE, _NARROWEST = 1024, 256
 _FEWEST_ROWS, _FEW_ROWS = 16, 256
 
 
+def multiplies_bfloat16() -> bool:
+    """Without the instructions for it, torch is up to five times slower in bfloat16 than in float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
 def use_linear_kernel(graph: fx.Graph) -> bool:
-    layers = [node for node in calls_to(graph, aten.linear.default) if _suits(node)]
-    for node in layers:
+    changed = False
+    for node in calls_to(graph, aten.linear.default):
         given = arguments(node)
-        replace(
-            node,
-            _project,
-            given["input"],
-            given["weight"],
-            given["bias"],
-            *traced(given["weight"]).shape,
-            traced(node).ndim,
-        )
-    return bool(layers)
+        weight, scale = _as_kept(given["weight"])
+        if _can_run(node, weight) and _pays(node, weight):
+            layout = (*traced(weight).shape, traced(node).ndim, traced(node).dtype)
+            replace(node, _project, given["input"], weight, given["bias"], scale, *layout)
+            changed = True
+    return changed
 
 
-def _suits(node: fx.Node) -> bool:
-    given = arguments(node)
-    rows, weight = traced(given["input"]).shape[:-1], traced(given["weight"])
-    if not is_cpu_float32(node) or weight.ndim != 2 or not are_fixed(weight.shape):
+def _as_kept(weight: fx.Node) -> tuple[Any, Any]:
+    """The int8 codes and each row's scale, if that is what `weight` is made from. Otherwise itself, and no scale."""
+    if weight.target is aten.mul.Tensor:
+        widened, scale = weight.args
+        if isinstance(widened, fx.Node) and isinstance(scale, fx.Node) and widened.target is _torch.TO_COPY:
+            codes, product = traced(widened.args[0]), traced(weight)
+            is_int8 = codes.dtype == torch.int8 and codes.device == product.device and codes.ndim == 2
+            is_by_row = is_int8 and getattr(traced(scale), "shape", None) == (codes.shape[0], 1)
+            if is_by_row and traced(widened).dtype == product.dtype:
+                return widened.args[0], scale
+    return weight, None
+
+
+def _can_run(node: fx.Node, weight: fx.Node) -> bool:
+    result, matrix, bias = traced(node), traced(weight), arguments(node)["bias"]
+    if result.device.type != "cpu" or result.dtype not in (torch.float32, torch.bfloat16):
         return False
-    if given["bias"] is not None and not is_surely(traced(given["bias"]).shape == weight.shape[:1]):
+    if matrix.dtype not in (result.dtype, torch.int8) or matrix.ndim != 2 or not are_fixed(matrix.shape):
         return False
+    if bias is not None and not is_surely(traced(bias).shape == matrix.shape[:1]):
+        return False
+    return all(size % _FEATURE_MULTIPLE == 0 for size in matrix.shape) and matrix.is_contiguous()
+
+
+def _pays(node: fx.Node, weight: fx.Node) -> bool:
+    rows, kept, width = traced(node).shape[:-1], traced(weight).dtype, min(traced(weight).shape)
     # A symbolic size may be any. The first is then taken for a small batch, and any other for a long sequence.
     is_long = is_surely(math.prod(rows) >= _FEWEST_ROWS) or not are_fixed(rows[1:])
-    narrowest = _NARROWEST if is_surely(math.prod(rows) <= _FEW_ROWS) else _WIDE
-    is_wide = all(size >= narrowest and size % _FEATURE_MULTIPLE == 0 for size in weight.shape)
-    return is_long and is_wide and weight.is_contiguous()
+    if kept == torch.float32:
+        return is_long and width >= (_NARROWEST if is_surely(math.prod(rows) <= _FEW_ROWS) else _WIDE)
+    torch_is_faster = traced(node).dtype == torch.bfloat16 and multiplies_bfloat16()
+    # With few rows, all the time goes on reading weights, and torch would first write out the widened matrix.
+    return width >= _NARROWEST and (not torch_is_faster if is_long else kept == torch.int8)
 
 
-def _project(x: Any, weight: Any, bias: Any, columns: int, depth: int, axes: int) -> Any:
-    rows = aten.reshape.default(aten.contiguous.default(x), [-1, depth])
-    bias = None if bias is None else aten.contiguous.default(bias)
-    result = kernels.operators().linear.default(rows, aten.contiguous.default(weight), bias)
+def _project(x: Any, weight: Any, bias: Any, scale: Any, columns: int, depth: int, axes: int, dtype: Any) -> Any:
+    def floats(tensor: Any, *shape: int) -> Any:
+        if tensor is None:
+            return None
+        return aten.reshape.default(aten.contiguous.default(aten.to.dtype(tensor, torch.float32)), shape)
+
+    operands = (floats(x, -1, depth), aten.contiguous.default(weight), floats(bias, columns), floats(scale, columns))
+    result = aten.to.dtype(kernels.operators().linear.default(*operands), dtype)
     return aten.reshape.default(result, [*(aten.sym_size.int(x, axis) for axis in range(axes - 1)), columns])
