@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rewriting import check, exactly, random, rewritten
 from torch.nn import functional
-from toy_models import assert_matches
+from toy_models import Stack, assert_matches
 
 import hotblocks
 from hotblocks.compiler import kernels, rewrites
@@ -270,7 +270,7 @@ def test_narrow_weights_go_to_the_kernel_where_torch_is_slower(form, dtype, rows
     def function(x, bias, *kept):
         return functional.linear(x, formats.decode(form, *kept) if form else kept[0], bias)
 
-    monkeypatch.setattr(rewrites.linear, "multiplies_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr("hotblocks._torch.cpu_computes_in", lambda dtype: has_bfloat16)
     weight = (random(256, 288, seed=1) / 17).to(dtype)
     kept = formats.encode(form, weight, dtype, weight.device) if form else (weight,)
     tensors = random(2, rows, 288).to(dtype), random(256).to(dtype), *kept
@@ -280,6 +280,30 @@ def test_narrow_weights_go_to_the_kernel_where_torch_is_slower(form, dtype, rows
     assert ("Strassen linear layers" in applied) == used
     if form == "int8":
         assert ("aten.mul" not in graph.code) == used
+
+
+class Widening(torch.nn.Module):
+    def __init__(self, index=0):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(256, 512), torch.nn.Linear(512, 256, bias=False)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+@pytest.mark.slow
+@pytest.mark.codegen
+@pytest.mark.parametrize(("backend", "form"), [("aoti", "int8"), ("inductor", "int8"), ("aoti", None)])
+def test_generated_code_gives_the_kernel_narrow_weights(backend, form, store, monkeypatch):
+    monkeypatch.setattr("hotblocks._torch.cpu_computes_in", lambda dtype: False)
+    eager = hotblocks.optimize(Stack(Widening).bfloat16(), quantize=form, compile=False)
+    model = hotblocks.optimize(Stack(Widening).bfloat16(), quantize=form, backend=backend, strict=True)
+    exact = copy.deepcopy(eager).float()
+    for length in (9, 201):
+        x = random(2, length, 256).bfloat16()
+        assert_matches(model(x), eager(x), exact(x.float()))
+    (graph,) = hotblocks.report(model).graphs
+    assert graph.rewrites == ["Strassen linear layers"]
 
 
 def test_codes_that_are_scaled_by_column_are_widened_first():

@@ -1,11 +1,13 @@
 """Quantised models against torchao's own, and against themselves run eager."""
 
 import copy
+import platform
 import re
 import sys
 
 import diffusers
 import numpy as np
+import psutil
 import pytest
 import torch
 from loras import built, denoiser_name, make_lora, picture
@@ -17,7 +19,7 @@ from torchao import quantization as torchao
 from toy_models import Stack, assert_matches, counts
 
 import hotblocks
-from hotblocks import HotblocksError, HotblocksWarning
+from hotblocks import HotblocksError, HotblocksWarning, quantize
 from hotblocks.api import plan_checkpoint
 from hotblocks.loading import open_checkpoint
 from hotblocks.options import QUANTIZE, Options
@@ -224,6 +226,16 @@ def test_loading_holds_one_full_precision_layer_at_a_time(saved, monkeypatch):
     with pytest.raises(SystemExit):
         hotblocks.load(saved("flux"), quantize="int8", **ON_CPU)
     assert len(alive) > 50 and most == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_quantising_gives_freed_memory_back_to_the_system():
+    model = nn.Sequential(nn.Linear(1024, 1024))
+    blocks = [b"x" * 100_000 for _ in range(2000)]
+    del blocks[:-1]  # The last keeps the heap from shrinking.
+    before = psutil.Process().memory_info().rss
+    quantize.convert(model, "int8", None, torch.device("cpu"), streams=False)
+    assert psutil.Process().memory_info().rss < before - 100e6
 
 
 def test_a_refused_budget_quantises_nothing():

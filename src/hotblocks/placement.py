@@ -49,7 +49,7 @@ def choose_dtype(asked: str | torch.dtype, device: torch.device, *, has_vae: boo
         raise HotblocksError(f"dtype cannot be {asked!r}. Use auto, fp32, bf16 or fp16.")
     dtype = getattr(torch, name)
     if device.type == "cpu" and dtype.itemsize == 2 and not _torch.cpu_computes_in(dtype):
-        return dtype, f"This CPU has no {name} instructions, so float32 is likely to be several times faster."
+        return dtype, f"This CPU has no {name} instructions, so float32 is likely to be faster."
     return dtype, None
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotblocks import _torch
+
 # A token is 16x16 pixels of 4 frames in most models. Those that pack more need less.
 _PIXELS_A_TOKEN, _FRAMES_A_TOKEN = 256, 4
 # Live at once in a block, in units of tokens x width: its input, Q, K, V and a feed-forward layer, under guidance.
@@ -57,7 +59,9 @@ def denoising_bytes(
     tokens = (picture.height or _SIDE) * (picture.width or _SIDE) // _PIXELS_A_TOKEN
     tokens *= -(-(picture.frames or 1) // _FRAMES_A_TOKEN) * (picture.batch or 1)
     tensors = _TENSORS_IN_A_BLOCK + caches_steps * _TENSORS_IN_A_STEP_CACHE
-    return tensors * tokens * width * dtype.itemsize + _OVERHEAD.get(device.type, _GPU_OVERHEAD)
+    # A CPU without instructions for half precision multiplies float32 copies.
+    is_widened = device.type == "cpu" and dtype.itemsize == 2 and not _torch.cpu_computes_in(dtype)
+    return tensors * tokens * width * (4 if is_widened else dtype.itemsize) + _OVERHEAD.get(device.type, _GPU_OVERHEAD)
 
 
 def decoding_picture_bytes(vae: Any, picture: Picture, dtype: torch.dtype) -> int:

@@ -17,7 +17,10 @@ from hotblocks.errors import HotblocksError
 from hotblocks.options import Options
 from hotblocks.quantize import formats, fusing, torchao_weights
 from hotblocks.quantize.layers import QUANTIZED_CLASS, Quantized, become_quantized, is_quantized, plain
+from hotblocks.weights.heap import give_back_freed_memory
 from hotblocks.weights.streamed import StreamedTensor, entries
+
+_LARGE_LAYER_BYTES = 2**20
 
 
 def check_options(options: Options, device: torch.device) -> None:
@@ -45,9 +48,8 @@ def check(denoisers: Mapping[str, nn.Module], options: Options, device: torch.de
                 raise HotblocksError(f"{name} was already quantised by {library}. Leave `quantize` out{other}.")
         elif not (_candidates(model, asked) or is_quantized(model)):
             unsuited.append(name)
-    if unsuited and len(unsuited) == len(
-        denoisers
-    ):  # Beside its denoiser, a pipeline may have a vocoder or a watermarker.
+    # Beside its denoiser, a pipeline may have a vocoder or a watermarker.
+    if unsuited and len(unsuited) == len(denoisers):
         rows = f", with a multiple of {formats.GROUP} weights a row" if asked == "int4" else ""
         raise HotblocksError(
             f"{unsuited[0]} has no layer to quantise: a plain Linear or Conv2d in a block{rows}. Leave `quantize` out."
@@ -71,6 +73,8 @@ def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torc
             become_quantized(
                 layer, form, *(StreamedTensor.holding(part, device) if streams else part for part in parts)
             )
+            if parts[0].nbytes >= _LARGE_LAYER_BYTES:
+                give_back_freed_memory()
     fusing.install(model)
 
 

@@ -17,12 +17,11 @@ GROUP = 32  # int4 weights that share a scale. In the other formats, a row does.
 INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 _ROUNDED_AT_ONCE = 2**20  # torchao makes several float32 copies of what it is given
 _FIRST_GPU_WITH_FP8 = (8, 9)
-_INSTALL = "Run: pip install 'hotblocks[quantize]'"
 
 
 def check_installed() -> None:
     if importlib.util.find_spec("torchao") is None:
-        raise HotblocksError(f"`quantize` needs torchao, which is not installed. {_INSTALL}")
+        raise HotblocksError("`quantize` needs torchao, which is not installed. Run: pip install 'hotblocks[quantize]'")
 
 
 def check_device(form: str, device: torch.device) -> None:
@@ -96,5 +95,7 @@ def _torchao() -> Any:
     try:
         from torchao import quantization
     except Exception as error:  # One that was built for another torch fails in many ways.
-        raise HotblocksError(f"`quantize` cannot import torchao ({first_line(error)}). {_INSTALL} -U") from None
+        raise HotblocksError(
+            f"`quantize` cannot import torchao ({first_line(error)}). Run: pip install -U torchao"
+        ) from None
     return quantization

@@ -22,12 +22,6 @@ _WIDE, _NARROWEST = 1024, 256
 _FEWEST_ROWS, _FEW_ROWS = 16, 256
 
 
-def multiplies_bfloat16() -> bool:
-    """Without the instructions for it, torch is up to five times slower in bfloat16 than in float32."""
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
 def use_linear_kernel(graph: fx.Graph) -> bool:
     changed = False
     for node in calls_to(graph, aten.linear.default):
@@ -70,7 +64,7 @@ def _pays(node: fx.Node, weight: fx.Node) -> bool:
     is_long = is_surely(math.prod(rows) >= _FEWEST_ROWS) or not are_fixed(rows[1:])
     if kept == torch.float32:
         return is_long and width >= (_NARROWEST if is_surely(math.prod(rows) <= _FEW_ROWS) else _WIDE)
-    torch_is_faster = traced(node).dtype == torch.bfloat16 and multiplies_bfloat16()
+    torch_is_faster = traced(node).dtype == torch.bfloat16 and _torch.cpu_computes_in(torch.bfloat16)
     # With few rows, all the time goes on reading weights, and torch would first write out the widened matrix.
     return width >= _NARROWEST and (not torch_is_faster if is_long else kept == torch.int8)
 
