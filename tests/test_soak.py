@@ -88,12 +88,13 @@ def test_300_calls_with_changing_shapes_and_adapters(device, tmp_path, monkeypat
                     assert same([picture], [draw(eager, call, request)]), call
             if (call + 1) % ROUND == 0:
                 readings.append(gauges.read())
+        report = hotblocks.report(pipe)
+        pipe(**request, num_inference_steps=1)  # The last step was skipped, so it fetched no weights.
 
     # The first round compiles, and the second finds every bounded cache full.
     assert gauges.growth(readings[1], readings[-1]) == {}
-    report = hotblocks.report(pipe)
     assert len(readings) * ROUND == CALLS and len(report.graphs) == 3  # plain, with adapters, and with them fused
-    assert report.peak_weight_bytes <= budget and report.bytes_moved_per_step
+    assert report.peak_weight_bytes <= budget and hotblocks.report(pipe).bytes_moved_per_step
     assert report.step_cache["transformer"]["skipped"] and report.cuda_graphs["evictions"] >= CALLS
 
 
