@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 from loras import make_lora, scaled
+from marks import slow
 from simulated_gpu import SimulatedPool
 from tiny_pipelines import build
 from together import gauges
@@ -46,11 +47,11 @@ def change_adapters(pipe, call, loras):
             pipe.unload_lora_weights()
 
 
-def requests():
+def requests(calls):
     """No shape comes twice, but for the last of each round, so that readings are taken in the same state."""
     shapes = list(itertools.product(SIDES, SIDES, range(4, 12)))
     random.Random(0).shuffle(shapes)
-    for call, shape in enumerate(shapes[:CALLS]):
+    for call, shape in enumerate(shapes[:calls]):
         height, width, tokens = (20, 28, 13 + call % ROUND) if call % ROUND >= ROUND - 4 else shape
         yield {"prompt": f"{call} bears", "height": height, "width": width, "max_sequence_length": tokens}
 
@@ -61,8 +62,10 @@ def draw(pipe, call, request):
     return pipe(**request, **scale, num_inference_steps=3, generator=generator, output_type="pt").images.cpu()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_300_calls_with_changing_shapes_and_adapters(device, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("device", "calls"), [("cpu", 4 * ROUND), slow("cpu", CALLS), pytest.param("cuda", CALLS, marks=pytest.mark.gpu)]
+)
+def test_many_calls_with_changing_shapes_and_adapters(device, calls, tmp_path, monkeypatch, caplog):
     # Weights come by the CPU's real link, whose thread and files are among what could leak.
     monkeypatch.setitem(GRAPH_POOLS, "cpu", SimulatedPool)
     caplog.set_level("ERROR", "diffusers")  # pytest would keep each record
@@ -79,10 +82,10 @@ def test_300_calls_with_changing_shapes_and_adapters(device, tmp_path, monkeypat
         )
         pipe.set_progress_bar_config(disable=True)
         readings = []
-        for call, request in enumerate(requests()):
+        for call, request in enumerate(requests(calls)):
             change_adapters(pipe, call, loras)
             picture = draw(pipe, call, request)
-            if call >= CALLS - ROUND or call < ROUND:
+            if call >= calls - ROUND or call < ROUND:
                 change_adapters(eager, call, loras)
                 if call % 3 == 0:
                     assert same([picture], [draw(eager, call, request)]), call
@@ -93,9 +96,9 @@ def test_300_calls_with_changing_shapes_and_adapters(device, tmp_path, monkeypat
 
     # The first round compiles, and the second finds every bounded cache full.
     assert gauges.growth(readings[1], readings[-1]) == {}
-    assert len(readings) * ROUND == CALLS and len(report.graphs) == 3  # plain, with adapters, and with them fused
+    assert len(readings) * ROUND == calls and len(report.graphs) == 3  # plain, with adapters, and with them fused
     assert report.peak_weight_bytes <= budget and hotblocks.report(pipe).bytes_moved_per_step
-    assert report.step_cache["transformer"]["skipped"] and report.cuda_graphs["evictions"] >= CALLS
+    assert report.step_cache["transformer"]["skipped"] and report.cuda_graphs["evictions"] >= calls
 
 
 @pytest.mark.parametrize("gauge", ["Python objects", "bytes in tensors", "threads", "open files"])

@@ -14,8 +14,8 @@ import hotblocks
 QUICK = [
     BY_NAME["sd-streamed-cuda_graphs-step_cache-int8-lora-cold"],
     BY_NAME["qwen_image-streamed-cuda_graphs-step_cache-int4-lora-cold"],
-    BY_NAME["wan-streamed-cuda_graphs-step_cache-fp8-lora-warm"],
 ]
+WARM = BY_NAME["wan-streamed-cuda_graphs-step_cache-fp8-lora-warm"]
 
 
 def results_on_the_page():
@@ -73,7 +73,7 @@ def test_features_that_do_nothing_fail_a_cell(tmp_path, monkeypatch):
     monkeypatch.setattr(checking, "lossy_options", lambda cell: {})
     monkeypatch.setattr(checking, "_with_lora", lambda pipe, cell: pipe)
     monkeypatch.setattr(checking, "_in_a_new_process", lambda function, *arguments: function(*arguments))
-    found = "\n".join(check(QUICK[-1], tmp_path).problems)
+    found = "\n".join(check(WARM, tmp_path).problems)
     assert "differs" not in found
     for feature in checking.LOSSY:
         assert f"{feature} did not change the picture" in found
