@@ -124,6 +124,57 @@ def test_strassens_method_is_used_unless_a_feature_is_outsize():
     assert torch.equal(linear(x, weight, None), plainly())
 
 
+def kept_as(dtype, weight):
+    """The weight and scales that the kernel takes, and the values that they stand for."""
+    if dtype != torch.int8:
+        return weight.to(dtype), None, weight.to(dtype).double()
+    scales = weight.abs().amax(1).clamp(min=1e-30) / 127
+    codes = (weight / scales[:, None]).nan_to_num().round().to(dtype)
+    return codes, scales, codes.double() * scales[:, None].double()
+
+
+WEIGHT_DTYPES = [torch.float32, torch.bfloat16, torch.int8]
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from(WEIGHT_DTYPES),
+    st.sampled_from(["row", "feature", "every 31st feature", "half the features", "element"]),
+    st.sampled_from([0, 1e-25, 1e-4, 0.1, 0.27, 3.7, 10, 100, 1e4, 1e25]),
+    st.integers(0, 511),
+)
+def test_outliers_among_the_weights_spoil_no_column(dtype, where, factor, place):
+    x, weight = random(384, 512), random(288, 512, seed=1)
+    features = {
+        "every 31st feature": slice(place % 31, None, 31),
+        "half the features": slice(place // 256 * 256, place // 256 * 256 + 256),
+    }.get(where, place)
+    rows = place % 288 if where in ("row", "element") else slice(None)
+    weight[rows, slice(None) if where == "row" else features] *= factor
+    if where != "row" and factor > 1:
+        x[:, features] /= factor  # so that the large weights do not hide the error that they cause
+    weight, scales, values = kept_as(dtype, weight)
+    exact = x.double() @ values.T
+    errors = (kernels.operators().linear(x, weight, None, scales) - exact).norm(dim=0)
+    assert (errors <= ROUNDING * exact.norm(dim=0)).all()
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+def test_a_weight_that_stops_being_finite_spoils_its_own_column_alone(dtype, poison):
+    x, linear = random(384, 512), kernels.operators().linear
+    weight, scales, _ = kept_as(dtype, random(288, 512, seed=1))
+
+    def plainly():
+        return torch.cat([linear(half, weight, None, scales) for half in x.chunk(2)])
+
+    assert not torch.equal(linear(x, weight, None, scales), plainly())
+    (weight[:, 300] if scales is None else scales).data[200] = poison
+    got = linear(x, weight, None, scales)
+    assert (~got.isfinite()).any(0).nonzero().tolist() == [[200]]
+    torch.testing.assert_close(got, plainly(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_keys_that_score_minus_infinity_weigh_nothing():
     query, key, value = 2 + random(1, 1, 3, 8).abs(), random(1, 1, 80, 8), random(1, 1, 80, 8, seed=1)
     key[:, :, :75] = -3e38

@@ -4,6 +4,7 @@
 // blocks are made, while laying the operands out for the multipliers, which any matrix product has to do.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <span>
 #include <type_traits>
@@ -72,6 +73,48 @@ inline bool is_even(const Projection& layer) {
   return even;
 }
 
+// Weights are added in pairs likewise: each row to one of the other half, and each feature to another. Partners must be
+// finite and of like size. They are read anew at each call, since nothing tells of a write to them.
+template <class Weight>
+bool are_even(const Weight* weight, const Projection& layer) {
+  // Of sums of squares, so within a factor of four. One that overflowed or underflowed says nothing.
+  const auto are_alike = [](auto... energies) {
+    const float least = std::min({energies...});
+    return std::isfinite((energies + ...)) && least >= FLT_MIN && std::max({energies...}) <= 16 * least;
+  };
+  std::atomic<bool> even{true};
+  const Index deep = layer.depth / 2, width = layer.columns / 2, pieces = divide_up(width, 128);
+  share_out(pieces, layer.depth, [&](Index piece, float* features) {
+    std::fill_n(features, 2 * deep, 0.f);
+    for (Index row = piece * width / pieces; row < (piece + 1) * width / pieces && even; row++) {
+      float quarters[2][2] = {};
+      const Weight* const rows[] = {weight + row * 2 * deep, weight + (row + width) * 2 * deep};
+      Vector sums[2][2] = {};
+      for (Index i = 0; i < deep; i += LANES) {
+        UNROLLED for (int half = 0; half < 2; half++) {
+          Vector feature = load(features + half * deep + i);
+          UNROLLED for (int which = 0; which < 2; which++) {
+            const Weight* from = rows[which] + half * deep + i;
+            prefetch(reinterpret_cast<const float*>(from + 2 * deep));
+            Vector values = load(from);
+            if constexpr (std::is_same_v<Weight, int8_t>) values *= layer.scale[row + which * width];
+            sums[which][half] += values * values, feature += values * values;
+          }
+          store(features + half * deep + i, feature);
+        }
+      }
+      UNROLLED for (int i = 0; i < 4; i++) {
+        const Vector sum = sums[i / 2][i % 2];
+        for (int lane = 0; lane < LANES; lane++) quarters[i / 2][i % 2] += sum[lane];
+      }
+      if (!are_alike(quarters[0][0], quarters[0][1], quarters[1][0], quarters[1][1])) even = false;
+    }
+    for (Index i = 0; i < deep && even; i++)
+      if (!are_alike(features[i], features[deep + i])) even = false;
+  });
+  return even;
+}
+
 // Depth and columns are multiples of 2 LANES. Within a quarter, a chunk is some rows, a slab some of the depth, and a
 // band a few panels of columns. A thread takes one chunk's band, whose sums stay in its second-level cache.
 template <class Weight>
@@ -80,7 +123,7 @@ class Linear : Projection {
   Linear(const Projection& layer, const void* weight)
       : Projection(layer),
         weight(static_cast<const Weight*>(weight)),
-        halves(rows >= FEWEST_TO_HALVE && is_even(layer) ? 2 : 1),
+        halves(rows >= FEWEST_TO_HALVE && is_even(layer) && are_even(this->weight, layer) ? 2 : 1),
         height(divide_up(rows, halves)),
         deep(depth / halves),
         width(columns / halves),
