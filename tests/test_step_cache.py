@@ -1,16 +1,22 @@
 import copy
 import itertools
+import math
 import pickle
 import warnings
+from types import SimpleNamespace
 
 import diffusers
 import pytest
 import tiny_pipelines
 import torch
 from controlnets import build_controlnet
+from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
+from diffusers.models.embeddings import ImageProjection, MultiIPAdapterImageProjection
 from every_model import RECIPES
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from loras import make_lora, scaled
+from marks import slow
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from toy_models import assert_matches
@@ -260,9 +266,10 @@ def test_a_slow_drift_adds_up_to_a_computed_step():
 
 def test_first_and_last_blocks_run_and_no_others():
     model, ran = cached(first_blocks=2, last_blocks=1), []
-    steps(model, 1)
     for index, block in enumerate(model.blocks):
         block.linear.register_forward_hook(lambda *_, index=index: ran.append(index))
+    steps(model, 1)
+    ran.clear()
     model(X, 0.5)
     assert ran == [0, 1, 5]
 
@@ -456,3 +463,112 @@ def test_refusals_leave_the_model_alone(model, options, message):
 def test_settings_come_back_from_their_text(threshold, order, first_blocks):
     settings = StepCacheSettings(threshold, first_blocks=first_blocks, order=order)
     assert StepCacheSettings.parse(f" {settings} ".upper().replace(",", " , ")) == settings
+
+
+class Scaled(Layer):
+    strength = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.scales, self.gate = 1.0, {"a": [1.0]}, torch.ones(1)
+        self.options, self.calls = SimpleNamespace(scale=1.0), 0
+
+    def forward(self, x, timestep, scale=1.0, per_token=1.0):
+        self.calls += 1
+        factors = (self.gain, self.scales["a"][0], self.gate, self.options.scale, self.strength, scale, per_token)
+        return x + math.prod(factors) * torch.tanh(self.linear(x) + timestep)
+
+
+EDITS = {
+    "attribute": lambda block, keywords, value: setattr(block, "gain", value),
+    "nested": lambda block, keywords, value: block.scales["a"].__setitem__(0, value),
+    "object": lambda block, keywords, value: setattr(block.options, "scale", value),
+    "class": lambda block, keywords, value: setattr(type(block), "strength", value),
+    "small tensor": lambda block, keywords, value: block.gate.data.fill_(value),
+    "weight": lambda block, keywords, value: block.linear.weight.mul_(value),
+    "hook": lambda block, keywords, value: block.linear.register_forward_hook(lambda _, __, out: out * value),
+    "argument": lambda block, keywords, value: keywords.update(scale=value),
+    "tensor argument": lambda block, keywords, value: keywords["per_token"].fill_(value),
+}
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from([None, *EDITS]), min_size=2, max_size=6), st.integers(1, 2))
+def test_any_edit_between_steps_takes_effect_at_once_and_nothing_else_stops_skipping(edits, branches):
+    models = cached(Denoiser(type("Cached", (Scaled,), {}))), Denoiser(type("Plain", (Scaled,), {}))
+    keywords = {"per_token": torch.ones(5, 1)}
+    for step, edit in enumerate([None, *edits]):
+        for model in models if edit else ():
+            EDITS[edit](model.blocks[3], keywords, 1 + step / 10)
+        for x in (X, -X)[:branches]:
+            assert_matches(*(model(x, -step * 1e-12, **keywords) for model in models))
+    assert pattern(models[0]) == ["#" + "".join("#" if edit else "." for edit in edits)] * branches
+
+
+def test_a_scale_that_each_branch_sets_for_itself_is_no_change():
+    model = cached()
+    for step, gain in itertools.product(range(3), (1.0, 0.0)):
+        model.blocks[3].gain = gain
+        model(X, -step)
+    assert pattern(model) == ["#..", "#.."]
+
+
+def at_each_step(change):
+    def callback(pipe, step, timestep, tensors):
+        change(pipe, 1.0 if step < 3 else 0.9)
+        return tensors
+
+    return {"callback_on_step_end": callback, "num_inference_steps": 8}
+
+
+@pytest.mark.parametrize("how", ["set_adapters", "attention kwargs"])
+@pytest.mark.parametrize(("name", "compile"), [("sd", False), ("flux", False), slow("flux", True), slow("wan", False)])
+def test_a_lora_scale_from_a_callback_takes_effect_at_that_step(name, compile, how):
+    pipe = tiny_pipelines.build(name)
+    hotblocks.optimize(pipe, compile=compile, backend="eager", step_cache={"threshold": ALWAYS, "warmup_steps": 1})
+    pipe.load_lora_weights(make_lora(pipe), adapter_name="ink")
+    keywords = scaled(name, 0.7)
+    (keyword,) = keywords
+
+    def change(pipe, scale):
+        if how == "set_adapters":
+            pipe.set_adapters("ink", scale)
+        else:
+            getattr(pipe, keyword)["scale"] = 0.7 * scale
+
+    picture(name, pipe, **keywords, **at_each_step(change))
+    assert set(pattern(pipe)) == {"#...#..."}
+
+
+def test_an_ip_adapters_scale_from_a_callback_takes_effect_at_that_step():
+    pipe = tiny_pipelines.build("sd")
+    unet, width = pipe.unet, pipe.unet.config.cross_attention_dim
+    processors = unet.attn_processors
+    for name in filter(lambda name: "attn2" in name, processors):
+        hidden = unet.get_submodule(name.removesuffix(".processor")).query_dim
+        processors[name] = IPAdapterAttnProcessor2_0(hidden, width, num_tokens=[4])
+    unet.set_attn_processor(processors)
+    unet.encoder_hid_proj = MultiIPAdapterImageProjection([ImageProjection(8, width, 4)])
+    unet.register_to_config(encoder_hid_dim_type="ip_image_proj")
+    hotblocks.optimize(pipe, compile=False, step_cache={"threshold": ALWAYS, "warmup_steps": 1})
+    picture("sd", pipe, ip_adapter_image_embeds=[torch.ones(2, 1, 8)], **at_each_step(type(pipe).set_ip_adapter_scale))
+    assert pattern(pipe) == ["#...#..."]
+
+
+def test_a_small_change_of_a_controlnets_scale_takes_effect_at_that_step():
+    base = tiny_pipelines.build("sd")
+    nets = [build_controlnet(base), build_controlnet(base)]
+    pipe = diffusers.StableDiffusionControlNetPipeline(
+        **base.components, controlnet=nets, requires_safety_checker=False
+    )
+    hotblocks.optimize(pipe, compile=False, step_cache=EVERY_OTHER)
+    keywords = {"image": [tiny_pipelines.input_image()] * 2, "controlnet_conditioning_scale": [1.0, 0.05]}
+    picture("sd", pipe, control_guidance_end=[1.0, 0.72], num_inference_steps=20, **keywords)
+    assert pattern(pipe) == ["##" + ".#" * 6 + "##" + ".#" * 2]
+
+
+def test_a_small_change_in_a_residual_that_stood_still_takes_effect_at_that_step():
+    model = cached(Denoiser())
+    for step, size in enumerate([1.0, 1.0, 1.0, 1.05, 1.05]):
+        model(X, -step, down_intrablock_additional_residuals=[torch.full((3,), size)])
+    assert pattern(model) == ["#..#."]

@@ -17,7 +17,7 @@ from hotblocks.runtime.runner import Runner
 from hotblocks.runtime.session import Session
 from hotblocks.runtime.step_cache.cache import Policy, StepCache
 from hotblocks.runtime.step_cache.deep_layers import TappedRunner, deep_layers
-from hotblocks.runtime.step_cache.entrance import TIMESTEP_NAMES, Entrance, timestep_name
+from hotblocks.runtime.step_cache.entrance import TIMESTEP_NAMES, ControlEntrance, Entrance, timestep_name
 from hotblocks.runtime.step_cache.unet_entrance import UnetEntrance
 from hotblocks.runtime.step_cache.walks import Bypass, DeepWalk, Walk
 from hotblocks.step_cache_settings import StepCacheSettings
@@ -60,6 +60,8 @@ def install(model: nn.Module, session: Session) -> None:
         return
     if reason := _why_not(model, settings):
         session.note(f"The step cache leaves {session.name} alone: {reason}.")
+        if "ControlNet" in type(model).__name__:
+            forwards.put_round(ControlEntrance(model))
         return
     cache, deep = StepCache(session, settings, _policy(settings, model)), deep_layers(model)
     if not deep:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from hotblocks.runtime.forwards import envelope_of
 from hotblocks.runtime.session import Session
 from hotblocks.runtime.step_cache.clock import Clock
+from hotblocks.runtime.step_cache.readings import Attributes, Reading, are_same
 from hotblocks.step_cache_settings import StepCacheSettings
 from hotblocks.survey import unwrap
 
 # Guidance needs three or four. A pipeline that calls its model for each tile of a panorama would have hundreds.
 MOST_BRANCHES = 16
 COMPUTED, SKIPPED = "#", "."
-# A change of this share in one step is taken for a ControlNet that starts or stops, as at `control_guidance_end`.
+# A change of this share in one step is taken for a ControlNet that starts or stops. A bare model has no other sign.
 _CONTROL_JUMP = 0.2
 
 
@@ -42,14 +43,18 @@ class Conditions:
     """What a call is given, apart from its latents and timestep. Nothing is extrapolated across a jump in these."""
 
     shapes: list[Any]  # of the model's arguments
-    prompt: Any
-    control: float  # the size of what ControlNets add
+    arguments: Reading  # those that stay put, such as the prompt and the scales
+    control: float  # the size of what ControlNets and adapters add
+    control_arguments: Reading = field(default_factory=list)  # of the ControlNets' latest calls
+    is_control_still: bool = False  # as a T2I adapter's is, unless it is scaled
 
     def continue_from(self, earlier: Conditions) -> bool:
-        if self.shapes != earlier.shapes or not math.isclose(self.control, earlier.control, rel_tol=_CONTROL_JUMP):
-            return False
-        prompt = self.prompt
-        return prompt is earlier.prompt or not isinstance(prompt, Tensor) or torch.equal(prompt, earlier.prompt)
+        return (
+            self.shapes == earlier.shapes
+            and math.isclose(self.control, earlier.control, rel_tol=0 if earlier.is_control_still else _CONTROL_JUMP)
+            and are_same(self.arguments, earlier.arguments)
+            and are_same(self.control_arguments, earlier.control_arguments)
+        )
 
 
 @dataclass
@@ -59,6 +64,8 @@ class Branch:
     memory: Any = None  # what skipped results are made from
     computed: int = 0
     in_a_row: int = 0
+    attributes: Reading = field(default_factory=list)  # the model's, as its last step left them
+    edits: int = 0  # the picture's count at that time
 
 
 @dataclass
@@ -68,6 +75,14 @@ class Picture:
     patterns: dict[int, str] = field(default_factory=dict)  # a mark for each call of each branch
     uncached: int = 0  # calls in none of those
     steps_away: int = 0  # begun by the pipeline's other denoisers since this one's last
+    control_arguments: Reading = field(default_factory=list)
+    attributes: Attributes | None = None
+    left: Reading | None = None  # those, as the latest call left them
+    edits: int = 0  # times that they changed between calls. What a model writes to itself is no setting.
+
+    def release(self) -> None:
+        self.branches.clear()
+        self.control_arguments, self.attributes, self.left = [], None, None
 
 
 class Turn:
@@ -101,9 +116,18 @@ class StepCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return StepCache, (self.session, self.settings, self.policy)
 
-    def run(self, call: Callable[[Turn | None], Any], timestep: float, conditions: Conditions) -> Any:
-        """`call` runs the model, and returns whether what it skipped is sound, with the result."""
-        pipeline = self.session.pipeline and self.session.pipeline()
+    @property
+    def pipeline(self) -> Any:
+        return self.session.pipeline and self.session.pipeline()
+
+    def run(
+        self, call: Callable[[Turn | None], Any], timestep: float, conditions: Conditions, models: list[nn.Module]
+    ) -> Any:
+        """`call` runs the model, and returns whether what it skipped is sound, with the result.
+
+        `models` are that one and its ControlNets.
+        """
+        pipeline = self.pipeline
         scheduler = getattr(pipeline, "scheduler", None)
         picture = self.current.picture
         if picture is None or not picture.clock.advance(scheduler, timestep):
@@ -118,7 +142,16 @@ class StepCache:
             return call(None)[1]
         # Taken out for the length of the call, so that one which is interrupted leaves nothing half written.
         branch, pattern = picture.branches.pop(index, None), picture.patterns.get(index, "")
-        if branch is None or not conditions.continue_from(branch.conditions):
+        # One call of a ControlNet may serve several branches.
+        picture.control_arguments = conditions.control_arguments or picture.control_arguments
+        is_still = branch is not None and conditions.control == branch.conditions.control
+        conditions = replace(conditions, control_arguments=picture.control_arguments, is_control_still=is_still)
+        attributes = picture.attributes = picture.attributes or Attributes(models)
+        found = attributes.read()
+        picture.edits += picture.left is not None and not are_same(found, picture.left)
+        # A pipeline may set a scale for one branch, and set it back for the next.
+        is_edited = branch is not None and branch.edits != picture.edits and not are_same(found, branch.attributes)
+        if branch is None or is_edited or not conditions.continue_from(branch.conditions):
             branch = Branch(conditions)
         branch.conditions = conditions
         turn = Turn(self, branch, picture.clock.step, self._allows_skipping(branch, pattern))
@@ -130,8 +163,12 @@ class StepCache:
         branch.computed += not turn.skips
         branch.in_a_row = branch.in_a_row + 1 if turn.skips else 0
         picture.patterns[index] = pattern + (SKIPPED if turn.skips else COMPUTED)
+        picture.left = branch.attributes = attributes.read()
+        branch.edits = picture.edits
         if not (self.is_off or picture.clock.is_last_step(scheduler)):  # Decoding needs the memory next.
             picture.branches[index] = branch
+        elif not picture.branches:
+            picture.release()
         return result
 
     def total(self, numbers: list[float]) -> list[float]:
@@ -141,7 +178,7 @@ class StepCache:
     def turn_off(self, reason: str) -> None:
         self.is_off = True
         if self.current.picture:
-            self.current.picture.branches.clear()
+            self.current.picture.release()
         self.session.notify(f"The step cache is off for {self.session.name}: {reason}.")
 
     def record(self) -> dict[str, Any]:
@@ -157,7 +194,7 @@ class StepCache:
         for picture in [cache.current.picture for cache in caches if cache and cache.current.picture]:
             picture.steps_away += 1
             if picture.steps_away > len(caches):
-                picture.branches.clear()
+                picture.release()
 
     def _allows_skipping(self, branch: Branch, pattern: str) -> bool:
         policy = self.policy
