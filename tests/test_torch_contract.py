@@ -457,3 +457,10 @@ def test_warnings_reach_the_loggers_that_are_listened_to():
         while logger.name != ours:
             assert logger.propagate
             logger = logger.parent
+
+
+def test_inductors_folder_and_its_switch_for_headers(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert _torch.inductor_cache_folder() == str(tmp_path)
+    with _torch.without_precompiled_headers():
+        assert not torch._inductor.config.cpp_cache_precompile_headers

@@ -200,6 +200,18 @@ def inductor_options(mode: str) -> dict[str, Any]:
     return {**torch._inductor.list_mode_options(mode), "triton.cudagraphs": False}
 
 
+def inductor_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def without_precompiled_headers() -> Any:
+    import torch._inductor.config
+
+    return torch._inductor.config.patch(cpp_cache_precompile_headers=False)
+
+
 def has_cpp_compiler() -> bool:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
