@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import tempfile
+import shutil
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from torch import fx
 from hotblocks import _torch
 from hotblocks.compiler import kernels
 from hotblocks.compiler.backends import inductor
+from hotblocks.compiler.backends.plain_paths import plain_inductor_folders, plain_scratch
 
 _OPTIONS = {
     # The wrapper only calls kernels, and optimising it takes minutes for a UNet.
@@ -28,15 +29,15 @@ def why_unusable(device: torch.device) -> str | None:
 
 def build(graph: fx.GraphModule, folder: Path, mode: str) -> None:
     kernels.save(graph, folder)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with plain_inductor_folders(), plain_scratch(folder) as scratch:
         library = Path(scratch, "graph.so")
         # Otherwise Inductor sizes its buffers for this machine's cores, yet starts a thread for each of another's.
         threads = {"cpp.threads": torch.get_num_threads()}
         _torch.aoti_compile(graph, library, {**_torch.inductor_options(mode), **_OPTIONS, **threads})
-        library.rename(folder / "graph.so")
+        shutil.move(library, folder / "graph.so")
         # Operators with no C entry point are listed here. The loader looks for the list under the library's name.
         for operators in Path(scratch).glob("*.wrapper.json"):
-            operators.rename(folder / "graph.json")
+            shutil.move(operators, folder / "graph.json")
 
 
 def load(folder: Path) -> _torch.Function:

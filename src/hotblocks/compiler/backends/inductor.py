@@ -10,6 +10,7 @@ from torch import fx
 
 from hotblocks import _torch
 from hotblocks.compiler import kernels
+from hotblocks.compiler.backends.plain_paths import plain_inductor_folders
 
 _GET_A_COMPILER = {
     "darwin": "Run `xcode-select --install`",
@@ -29,9 +30,11 @@ def why_unusable(device: torch.device) -> str | None:
 
 def build(graph: fx.GraphModule, folder: Path, mode: str) -> None:
     kernels.save(graph, folder)
-    _torch.inductor_compile(graph, folder / "graph.bin", _torch.inductor_options(mode))
+    with plain_inductor_folders():
+        _torch.inductor_compile(graph, folder / "graph.bin", _torch.inductor_options(mode))
 
 
 def load(folder: Path) -> _torch.Function:
     kernels.load(folder)
-    return _torch.inductor_load(folder / "graph.bin")
+    with plain_inductor_folders():
+        return _torch.inductor_load(folder / "graph.bin")
