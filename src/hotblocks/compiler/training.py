@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from hotblocks import _torch
 from hotblocks.compiler import environment
 from hotblocks.compiler.backends import inductor
+from hotblocks.compiler.backends.plain_paths import plain_inductor_folders
 from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call
 from hotblocks.compiler.progress import progress
@@ -109,7 +110,8 @@ class _Function:
 
     def _build(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         eager = self.record.backend == "eager"
-        compiled = graph.forward if eager else _torch.compile_with_backward(graph, inputs, self._mode)
+        with plain_inductor_folders():
+            compiled = graph.forward if eager else _torch.compile_with_backward(graph, inputs, self._mode)
         self._built = True
         return compiled
 
