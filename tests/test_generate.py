@@ -17,6 +17,7 @@ from PIL import Image
 from tiny_pipelines import build, input_image
 
 import hotblocks
+from hotblocks.cli.outputs import write_file
 from hotblocks.cli.progress import Display
 
 command, after_load = command_line.command, command_line.after_load
@@ -74,6 +75,16 @@ def test_a_video_has_its_frames_rate_and_settings(command):
     luma = np.array([0.299, 0.587, 0.114])  # H.264 halves the resolution of colour
     assert np.abs(frames @ luma - 255 * expected @ luma).mean() < 5
     assert json.dumps({**outcome["settings"], "index": 0}).encode() in Path("clip.mp4").read_bytes()
+
+
+def test_a_video_keeps_the_longest_prompts(tmp_path):
+    settings = {"fps": 8, "prompt": "\U0001f98a" * 20_000, "negative_prompt": ' a=b; #c \\n \\ "d"\n[CHAPTER]%s' * 600}
+    settings["model"] = "No such file or directory"  # which imageio looks for in all that ffmpeg prints
+    write_file(path := tmp_path / "it's a: clip%d.mp4", np.zeros((3, 16, 16, 3), np.uint8), settings, overwrite=False)
+    content = path.read_bytes()
+    start = content.index(b"\xa9cmt") + 4  # The comment's box holds one of data, with a header of 16 bytes.
+    assert json.loads(content[start + 16 : start + int.from_bytes(content[start : start + 4], "big")]) == settings
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_png_holds_what_it_takes_to_make_it_again(command):

@@ -6,6 +6,8 @@ import json
 import mimetypes
 import os
 import re
+import subprocess
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -14,6 +16,7 @@ from typing import Any
 
 import imageio.v2 as imageio
 import numpy as np
+from imageio_ffmpeg import get_ffmpeg_exe  # type: ignore[import-untyped]
 from PIL import Image, PngImagePlugin
 
 from hotblocks.errors import HotblocksError
@@ -100,11 +103,24 @@ def _write_png(path: Path, pixels: np.ndarray, settings: str) -> None:
 def _write_mp4(path: Path, frames: np.ndarray, settings: str, fps: float) -> None:
     # H.264 in yuv420p is what players take, and it needs only even sizes; imageio's default rescales to sixteens.
     options: dict[str, Any] = {"fps": fps, "quality": 8, "macro_block_size": 2}
-    options["output_params"] = ["-metadata", f"comment={settings}"]
-    with imageio.get_writer(path.absolute(), format="FFMPEG", **options) as writer:
-        for frame in frames:
-            writer.append_data(frame)
-    # imageio ignores ffmpeg's exit status, so a full disk shows only as a video that does not read back.
-    with imageio.get_reader(path.absolute(), format="FFMPEG") as reader:
-        if sum(1 for _ in reader.iter_data()) != len(frames):
-            raise OSError("ffmpeg did not write every frame")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+        untagged = Path(scratch, "video.mp4").absolute()
+        with imageio.get_writer(untagged, format="FFMPEG", **options) as writer:
+            for frame in frames:
+                writer.append_data(frame)
+        # imageio ignores ffmpeg's exit status, so a full disk shows only as a video that does not read back.
+        with imageio.get_reader(untagged, format="FFMPEG") as reader:
+            if sum(1 for _ in reader.iter_data()) != len(frames):
+                raise OSError("ffmpeg did not write every frame")
+        _copy_with_comment(untagged, path.absolute(), settings)
+
+
+def _copy_with_comment(source: Path, target: Path, comment: str) -> None:
+    """ffmpeg reads it from a file, since a long prompt exceeds what the system allows of an argument."""
+    tags, escaped = source.with_suffix(".txt"), re.sub(r"[=;#\\]", r"\\\g<0>", comment)
+    tags.write_text(f";FFMETADATA1\ncomment={escaped}\n", encoding="utf-8")
+    inputs = ["-i", str(source), "-f", "ffmetadata", "-i", str(tags)]
+    command = [get_ffmpeg_exe(), "-nostdin", "-v", "error", *inputs, "-map_metadata", "1", "-c", "copy", str(target)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode or target.stat().st_size <= source.stat().st_size:
+        raise OSError(f"ffmpeg did not finish the video ({done.stderr.strip()})")
