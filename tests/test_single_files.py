@@ -1,6 +1,8 @@
 """Checkpoints in one file, against the same weights in a folder."""
 
+import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,8 +16,9 @@ from mock_hub import MockHub
 from safetensors.torch import save_file
 from tiny_pipelines import build, input_image
 
-from hotblocks.loading import load_model, open_checkpoint
+from hotblocks.loading import load_model, load_pipeline, open_checkpoint
 from hotblocks.loading.rearranging import Unread, source_of
+from hotblocks.loading.stored import in_folder
 from hotblocks.weights.sources import FileSource, MemorySource
 from hotblocks.weights.streamed import StreamedTensor
 
@@ -157,3 +160,110 @@ def test_mistakes_are_named(run, saved):
     del weights["first_stage_model.decoder.conv_in.bias"]
     save_file(weights, FILE)
     assert "lacks decoder.conv_in.bias" in run.error(FILE, *TEXT, "--config-from", saved("sd"))
+
+
+V = {"prediction_type": "v_prediction"}
+ZERO_SNR = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+
+
+def write_marked(name, keys=(), metadata=None):
+    marks = {key: torch.tensor([]) for key in keys}
+    save_file(original_layouts.unet(build(name).unet, "model.diffusion_model.") | marks, FILE, metadata)
+
+
+@pytest.mark.parametrize(
+    ("keys", "metadata", "settings"),
+    [
+        (["v_pred"], None, V),
+        (["v_pred", "ztsnr"], {"modelspec.prediction_type": "epsilon"}, V | ZERO_SNR),
+        ([], {"modelspec.prediction_type": "v"}, V),
+        ([], {"modelspec.predict_key": "V-Prediction"}, V),
+        ([], {"ss_v_parameterization": "True", "ss_zero_terminal_snr": "True"}, V | ZERO_SNR),
+        ([], {"ss_v_parameterization": "False", "ss_zero_terminal_snr": "None"}, {}),
+    ],
+)
+def test_a_file_says_how_it_is_sampled(run, saved, keys, metadata, settings):
+    write_marked("sdxl", keys, metadata)
+    for checkpoint in (
+        open_checkpoint(FILE, config_from=saved("sdxl")),
+        open_checkpoint(saved("sdxl"), transformer=str(FILE)),
+    ):
+        assert checkpoint.scheduler_settings == settings
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        ([], "EulerDiscreteScheduler"),
+        (["--scheduler", "ddim"], "DDIMScheduler"),
+        (["--scheduler", "dpm++"], "DPMSolverMultistepScheduler"),
+    ],
+)
+def test_v_prediction_with_zero_terminal_snr_is_sampled_so(run, saved, flags, kind):
+    write_marked("sd", ["v_pred", "ztsnr"])
+    pipe = build("sd")
+    betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+    shutil.copytree(saved("sd"), "base")
+    # As Stable Diffusion 1.5 has it. It cannot rescale, and says nothing of clipping.
+    diffusers.PNDMScheduler(**betas, skip_prk_steps=True).save_config("base/scheduler")
+    index = json.loads(Path("base/model_index.json").read_text()) | {"scheduler": ["diffusers", "PNDMScheduler"]}
+    Path("base/model_index.json").write_text(json.dumps(index))
+    clips = {"clip_sample": False, "set_alpha_to_one": False} if kind == "DDIMScheduler" else {}
+    pipe.scheduler = getattr(diffusers, kind)(**betas, **V, **ZERO_SNR, **clips)
+    assert_same(run.pictures(FILE, *TEXT, "--config-from", "base", *flags), expected(pipe))
+
+
+def test_a_scheduler_that_would_ignore_zero_terminal_snr_is_refused(run, saved):
+    write_marked("sd", ["v_pred", "ztsnr"])
+    assert run.run(FILE, *TEXT, "--config-from", saved("sd"), "--scheduler", "heun") == 2
+    assert "Those that work: ddim, ddpm, dpm++, euler, euler-a, unipc." in run.err
+
+
+def test_a_flow_model_ignores_a_trainers_default_marks(run, saved):
+    save_file(build("wan").transformer.state_dict(), FILE, {"modelspec.prediction_type": "v"})
+    pipe = load_pipeline(open_checkpoint(FILE, config_from=saved("wan")), None)
+    assert pipe.scheduler.config.get("prediction_type") == build("wan").scheduler.config.get("prediction_type")
+
+
+RENAMINGS = {
+    "compiled": lambda key: f"_orig_mod.{key}",
+    "compiled blocks": lambda key: re.sub(r"blocks\.\d+\.", r"\g<0>_orig_mod.", key),
+    "bare": lambda key: f"diffusion_model.{key}",
+    "compiled inside": lambda key: f"model.diffusion_model._orig_mod.{key}",
+    "everything": lambda key: f"module._orig_mod.diffusion_model.{key}",
+}
+
+
+@pytest.mark.parametrize("renaming", RENAMINGS)
+@pytest.mark.parametrize("layout", ["original", "diffusers"])
+@pytest.mark.parametrize("name", ["sd", "flux"])
+def test_prefixes_of_wrappers_and_trainers(run, saved, name, layout, renaming):
+    pipe = pipeline(name)
+    model = pipe.unet if name == "sd" else pipe.transformer
+    original = original_layouts.unet(model, "") if name == "sd" else original_layouts.flux(pipe)
+    weights = original if layout == "original" else model.state_dict()
+    save_file({RENAMINGS[renaming](key): weight for key, weight in weights.items()}, FILE)
+    checkpoint = open_checkpoint(FILE, config_from=saved(name))
+    assert_has_weights_of(load_model(checkpoint.models[checkpoint.denoiser], None), model)
+
+
+def test_a_folder_saved_from_compiled_blocks(run):
+    model = pipeline("flux").transformer
+    model.save_config("tuned")
+    weights = {RENAMINGS["compiled blocks"](key): weight for key, weight in model.state_dict().items()}
+    save_file(weights, "tuned/diffusion_pytorch_model.safetensors")
+    assert_has_weights_of(load_model(in_folder(Path("tuned"), type(model), "transformer", "tuned", {}), None), model)
+
+
+def test_a_weight_under_two_prefixes_is_refused(run):
+    save_file({"a.weight": torch.zeros(2), "_orig_mod.a.weight": torch.ones(2)}, FILE)
+    assert "holds a.weight twice" in run.error(FILE, *TEXT)
+
+
+pipeline = functools.cache(build)
+
+
+def assert_has_weights_of(loaded, model):
+    found = loaded.state_dict()
+    assert found.keys() == model.state_dict().keys()
+    assert all(torch.equal(found[key], weight) for key, weight in model.state_dict().items())

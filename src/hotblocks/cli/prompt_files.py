@@ -89,6 +89,8 @@ def _model_files(checkpoint: Checkpoint) -> Iterator[Any]:
     for name, model in sorted(checkpoint.models.items()):
         for part in model.parts or [model]:
             yield name, part.config, [_stamp(shard.file.name) for shard in part.shards if shard.file]
+    if checkpoint.scheduler_settings:
+        yield checkpoint.scheduler_settings
     if checkpoint.commit is None:  # Else that stands for the scheduler's and the tokenizers' files.
         components = read_json(checkpoint.folder / INDEX_NAME)
         files = sorted(file for file in checkpoint.folder.glob("*/*") if file.parent.name in components)

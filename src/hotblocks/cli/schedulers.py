@@ -7,6 +7,7 @@ from typing import Any
 import diffusers
 
 from hotblocks.errors import HotblocksError
+from hotblocks.loading.prediction import can_rescale
 
 _DIFFUSION = {
     "ddim": "DDIMScheduler",
@@ -42,7 +43,9 @@ def set_scheduler(pipe: Any, asked: str) -> None:
             num_train_timesteps=current.config.num_train_timesteps, shift=current.config.flow_shift
         )
     else:
-        pipe.scheduler = getattr(diffusers, chosen).from_config(current.config)
+        # DDIM and DDPM clip to the range of pixels unless told otherwise, which ruins latents.
+        clips = {"clip_sample": False} if hasattr(pipe, "vae") and "clip_sample" not in current.config else {}
+        pipe.scheduler = getattr(diffusers, chosen).from_config({**current.config, **clips})
 
 
 def build_scheduler(config: dict[str, Any]) -> Any:
@@ -63,5 +66,7 @@ def _sound_schedulers(pipe: Any) -> dict[str, str]:
         elif isinstance(pipe, diffusers.DDPMPipeline):
             # Its loop never scales the noise or the model's input, and always passes `step` a generator.
             choices = {name: _DIFFUSION[name] for name in ("ddim", "ddpm", "dpm++")}
+    if config.get("rescale_betas_zero_snr"):
+        choices = {name: cls for name, cls in choices.items() if can_rescale(getattr(diffusers, cls))}
     own_name = next((name for name, cls in (*_DIFFUSION.items(), *_FLOW.items()) if cls == own), own)
     return {**choices, own_name: own}

@@ -11,6 +11,7 @@ from typing import Any
 
 from hotblocks.errors import HotblocksError
 from hotblocks.loading import hub
+from hotblocks.loading.configs import check_config
 from hotblocks.loading.header import Header
 from hotblocks.loading.index import INDEX_NAME, Index, read_index, read_json
 from hotblocks.loading.single_file import SingleFile
@@ -36,6 +37,11 @@ class Checkpoint:
         return _denoiser(self.models, self.name)
 
     @property
+    def scheduler_settings(self) -> dict[str, Any]:
+        """Those that the denoiser's single file asks for."""
+        return next((dict(self.models[name].scheduler_settings) for name in _DENOISERS if name in self.models), {})
+
+    @property
     def has_vae(self) -> bool:
         """Whether it denoises latents, as opposed to pixels."""
         labels = [f"{name} {stored.model_class.__name__}".lower() for name, stored in self.models.items()]
@@ -54,6 +60,10 @@ class _Folder:
         return self.path / component if (self.path / component).is_dir() else self.path
 
     def checkpoint(self, supplied: dict[str, StoredModel], left_out: tuple[str, ...] = ()) -> Checkpoint:
+        for name, component_class in self.index.components.items():
+            file = name not in self.index.models and getattr(component_class, "config_name", None)
+            if file and (self.place(name) / file).is_file():
+                check_config(self.place(name) / file, component_class)
         models = {
             name: supplied.get(name) or in_folder(self.place(name), model_class, name, self.name, self.on_hub)
             for name, model_class in self.index.models.items()
@@ -142,7 +152,7 @@ def _open_single_file(
         ) from None
     classes = configs.index.models
     denoiser = _denoiser(classes, configs.name)
-    held = {denoiser: file.as_model(classes[denoiser], configs.place(denoiser), fix)}
+    held = {denoiser: file.as_denoiser(classes[denoiser], configs.place(denoiser), fix, is_guess=config_from is None)}
     held |= file.companions(classes, configs.path, fix)
     rest = _find(source, revision, headers_only, lambda name: name not in held)
     # No single file holds a safety checker, so a folder of configs need not either.
@@ -158,7 +168,7 @@ def _open_denoiser(path: Path, configs: _Folder, denoiser: str) -> StoredModel:
     model_class = configs.index.models[denoiser]
     if not os.path.isdir(path):
         fix = f"Give --transformer-path one that is for {configs.name}."
-        return SingleFile(path).as_model(model_class, configs.place(denoiser), fix)
+        return SingleFile(path).as_denoiser(model_class, configs.place(denoiser), fix)
     folder = path / denoiser if (path / denoiser).is_dir() else path
     if not (folder / "config.json").exists():
         raise HotblocksError(f"{folder} has no config.json. Give --transformer-path a model's folder, or its file.")

@@ -53,6 +53,10 @@ Header = dict[str, Entry]
 
 def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
     """The tensors in a file of `size` bytes, of which `read(offset, count)` gives a part."""
+    return read_header_and_metadata(read, size)[0]
+
+
+def read_header_and_metadata(read: Callable[[int, int], bytes], size: int) -> tuple[Header, dict[str, Any]]:
     if size < _LENGTH_BYTES:
         raise BadHeaderError("it is too short to have a header")
     length = int.from_bytes(read(0, _LENGTH_BYTES), "little")
@@ -65,7 +69,7 @@ def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
         raise BadHeaderError("its header is not JSON") from None
     if not isinstance(content, dict):
         raise BadHeaderError("its header is not a JSON object")
-    content.pop("__metadata__", None)
+    metadata = content.pop("__metadata__", None)
     position = _LENGTH_BYTES + length
     header = {name: _entry(name, claim, position) for name, claim in content.items()}
     for entry in sorted(header.values(), key=lambda entry: (entry.start, entry.end)):
@@ -74,7 +78,7 @@ def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
         position = entry.end
     if position != size:
         raise BadHeaderError(f"it has {size} bytes, and its header describes {position}")
-    return header
+    return header, metadata if isinstance(metadata, dict) else {}
 
 
 def _entry(name: str, claim: Any, base: int) -> Entry:

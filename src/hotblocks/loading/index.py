@@ -39,6 +39,8 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         fix = "Download it again, or save it as JSON in UTF-8 with no byte-order mark."
         raise HotblocksError(f"{path} is not valid JSON ({error}). {fix}") from None
+    except RecursionError:
+        raise HotblocksError(f"{path} is nested too deeply to be a config. Copy or download it again.") from None
     if not isinstance(content, dict):
         raise HotblocksError(f"{path} does not hold a JSON object. Copy or download it again.")
     return content
@@ -67,7 +69,8 @@ def read_index(folder: Path, model: str) -> Index:
 
 def _component_class(library: str, class_name: str, name: str, model: str) -> Any:
     if library == "transformers":
-        return getattr(transformers, class_name, None)
+        found = getattr(transformers, class_name, None)
+        return found if isinstance(found, type) else None
     module = diffusers if library == "diffusers" else getattr(diffusers.pipelines, library, None)
     if module is None:
         raise _custom_code(model, name)

@@ -16,6 +16,7 @@ from hotblocks.errors import HotblocksError, first_line, is_out_of_memory
 from hotblocks.loading import diffusers_models, transformers_models
 from hotblocks.loading.failures import explained, is_shape_mismatch
 from hotblocks.loading.stored import StoredModel
+from hotblocks.loading.weights import unwrapped
 from hotblocks.weights.sources import FileSource, Source
 from hotblocks.weights.streamed import StreamedTensor, replace
 
@@ -58,8 +59,10 @@ def _unread(stored: StoredModel, dtype: torch.dtype) -> _Built | None:
         if is_shape_mismatch(error) or is_out_of_memory(error) or stored.single_file or not stored.is_downloaded:
             raise
         # A model may do anything to its weights as it loads. If the fault is the checkpoint's, it will recur.
-        logger.info("Reading all of %s, since it does not load unread (%s).", stored.folder, first_line(error))
-        return None
+        cause = first_line(error)
+    built = _read(stored, dtype)
+    logger.info("Read all of %s, since it does not load unread (%s).", stored.folder, cause)
+    return built
 
 
 def _read(stored: StoredModel, dtype: torch.dtype) -> _Built:
@@ -103,7 +106,7 @@ def _tensors(stored: StoredModel) -> dict[str, StreamedTensor] | None:
             source: Source = shard.sources.get(name) or (
                 FileSource(shard.file, entry.start, count, entry.dtype) if shard.file else _Zeros(count, entry.dtype)
             )
-            tensors[name] = StreamedTensor.of(source, entry.shape)
+            tensors[unwrapped(name)] = StreamedTensor.of(source, entry.shape)
     return tensors
 
 

@@ -12,6 +12,7 @@ from hotblocks.errors import HotblocksError
 from hotblocks.loading.checkpoint import Checkpoint
 from hotblocks.loading.failures import explained
 from hotblocks.loading.model import load_model
+from hotblocks.loading.prediction import with_settings
 
 
 def load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype | None) -> diffusers.DiffusionPipeline:
@@ -26,6 +27,8 @@ def load_pipeline(checkpoint: Checkpoint, dtype: torch.dtype | None) -> diffuser
             **models,
             **dict.fromkeys(checkpoint.left_out),
         )
+        if checkpoint.scheduler_settings:
+            pipe.scheduler = with_settings(pipe.scheduler, checkpoint.scheduler_settings)
     for name, component in vars(pipe).items():
         tokenizer = component.tokenizer if _is_text_processor(component) else component
         # With no vocabulary file, transformers builds a tokenizer that reads every word as unknown.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,17 +18,17 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from torch import Tensor
 
 from hotblocks.errors import HotblocksError, first_line
+from hotblocks.loading.configs import check_config
 from hotblocks.loading.diffusers_models import without_weights
 from hotblocks.loading.failures import explained
 from hotblocks.loading.header import Entry
 from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
+from hotblocks.loading.prediction import marked_settings
 from hotblocks.loading.rearranging import Unread, source_of
 from hotblocks.loading.stored import StoredModel
-from hotblocks.loading.weights import Shard, open_shard
+from hotblocks.loading.weights import Shard, open_shard, unwrapped
 from hotblocks.weights.sources import FileSource
 from hotblocks.weights.streamed import StreamedTensor
-
-logger = logging.getLogger("hotblocks")
 
 _DENOISER = "model.diffusion_model."
 _LORA = re.compile(r"lora[._](A|B|down|up)\b|_lora\.(down|up)|\.(hada|lokr)_w")
@@ -59,11 +59,13 @@ class SingleFile:
         self.path = path
         shard = open_shard(path)
         assert shard.file is not None
-        self._file = shard.file
+        self._file, self._metadata = shard.file, shard.metadata
         if any(map(_LORA.search, shard.header)):
             raise HotblocksError(f"{path} is a LoRA, not a model. Name the model that it is for, and add --lora {path}")
         self.tensors: dict[str, Tensor] = {}
-        for name, entry in shard.header.items():
+        for name, entry in zip(_usual_names(shard.header), shard.header.values(), strict=True):
+            if name in self.tensors:
+                raise HotblocksError(f"{path} holds {name} twice, under different prefixes. Save it with one.")
             if entry.dtype is None or _SCALES.search(name):
                 raise HotblocksError(f"{path} is quantized with scales, which are not read. Use its bf16 or fp16 file.")
             source = FileSource(shard.file, entry.start, math.prod(entry.shape), entry.dtype)
@@ -84,6 +86,11 @@ class SingleFile:
                 "Name that pipeline's folder or hub id with --config-from."
             )
         return str(single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"])
+
+    def as_denoiser(self, model_class: Any, folder: Path, fix: str, *, is_guess: bool = False) -> StoredModel:
+        """With what it says of its training. `is_guess` if the configs were inferred from its keys."""
+        settings = marked_settings(self.tensors, self._metadata, believes_epsilon=is_guess)
+        return replace(self.as_model(model_class, folder, fix), scheduler_settings=settings)
 
     def as_model(self, model_class: Any, folder: Path, fix: str, config: dict[str, Any] | None = None) -> StoredModel:
         """Its denoiser or ControlNet. `fix` is what to do if the config is another model's."""
@@ -115,9 +122,6 @@ class SingleFile:
                 found[name] = self._stored(model_class, place, tensors, None)
         if clips:
             raise HotblocksError(f"{self.path} holds a text encoder ({clips[0]}*) that fits none in {folder}. {fix}")
-        scheduler = folder / "scheduler" / "scheduler_config.json"
-        if "v_pred" in self.tensors and read_json(scheduler).get("prediction_type") != "v_prediction":
-            logger.warning("%s is marked as a v-prediction model, and %s is not for one. %s", self.path, scheduler, fix)
         return found
 
     def _autoencoder(self, blank: Any, fix: str) -> dict[str, Tensor]:
@@ -149,6 +153,8 @@ class SingleFile:
         return {}
 
     def _blank(self, model_class: Any, folder: Path, config: dict[str, Any] | None) -> Any:
+        if config is None:
+            check_config(folder / "config.json", model_class)
         with explained(str(folder)):
             return without_weights(model_class, config or read_json(folder / "config.json"), torch.float32)
 
@@ -168,6 +174,16 @@ class SingleFile:
         header = {name: Entry(tensor.dtype, tuple(tensor.shape), 0, tensor.nbytes) for name, tensor in tensors.items()}
         shard = Shard(self._file, header, {name: source_of(tensor) for name, tensor in tensors.items()})
         return StoredModel(model_class, folder, None, (shard,), self.path, config)
+
+
+def _usual_names(names: Iterable[str]) -> list[str]:
+    """As the converters expect them, without what a trainer's wrappers added."""
+    bare = list(map(unwrapped, names))
+    if all(name.startswith("module.") for name in bare if "." in name):  # DistributedDataParallel's
+        bare = [name.removeprefix("module.") for name in bare]
+    if any(name.startswith("output_blocks.") for name in bare):  # a UNet alone, which its converter would not find
+        return [_DENOISER + name if "." in name else name for name in bare]
+    return [f"model.{name}" if name.startswith("diffusion_model.") else name for name in bare]
 
 
 def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

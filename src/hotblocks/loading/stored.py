@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hotblocks.loading.configs import check_config
 from hotblocks.loading.header import Header
 from hotblocks.loading.index import read_json
 from hotblocks.loading.weights import Shard, choose_weights, open_weights
@@ -23,6 +24,7 @@ class StoredModel:
     single_file: Path | None = None  # where its weights are, if not in `folder`
     own_config: dict[str, Any] | None = None  # in place of a config.json
     parts: tuple[StoredModel, ...] = ()  # if it is only a list of other models, as several ControlNets are
+    scheduler_settings: Mapping[str, Any] = field(default_factory=dict)  # that its single file asks for
 
     @property
     def is_downloaded(self) -> bool:
@@ -37,5 +39,5 @@ def in_folder(folder: Path, model_class: Any, component: str, owner: str, on_hub
     names = {file.name for file in (*folder.glob("*"), *on_hub) if file.parent == folder}
     weights = choose_weights(names, component, owner)
     shards = open_weights(folder, weights, model_class, on_hub)
-    read_json(folder / "config.json")
+    check_config(folder / "config.json", model_class)
     return StoredModel(model_class, folder, weights.variant, shards)

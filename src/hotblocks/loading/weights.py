@@ -11,11 +11,13 @@ from typing import Any
 import transformers
 
 from hotblocks.errors import HotblocksError
-from hotblocks.loading.header import BadHeaderError, Header, read_header
+from hotblocks.loading.header import BadHeaderError, Header, read_header_and_metadata
 from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
 from hotblocks.weights.sources import Source, WeightFile
 
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+# What torch.compile, activation checkpointing and FSDP add to the names of the weights inside them.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Shard:
     header: Header
     # For weights that a converter renamed or rearranged. The header then gives only their shapes.
     sources: Mapping[str, Source] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def choose_weights(names: Collection[str], component: str, model: str) -> Weights:
@@ -86,7 +93,8 @@ def open_shard(path: Path) -> Shard:
     try:
         # The header comes from the open file that the weights will come from, so the two cannot disagree.
         file = WeightFile(path)
-        return Shard(file, read_header(read, path.stat().st_size))
+        header, metadata = read_header_and_metadata(read, path.stat().st_size)
+        return Shard(file, header, metadata=metadata)
     except (BadHeaderError, OSError) as error:
         raise _damaged(path, error) from None
 

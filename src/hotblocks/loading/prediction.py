@@ -1,0 +1,61 @@
+"""What a single file says of how it was trained, and the scheduler that samples it so."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import diffusers
+
+logger = logging.getLogger("hotblocks")
+
+# The Model Spec's names, kohya's, and those of diffusers' configs.
+_TYPE_KEYS = ("modelspec.prediction_type", "modelspec.predict_key", "prediction_type")
+_V_KEYS = ("ss_v_parameterization", "v_parameterization", "v_pred")
+_ZERO_SNR_KEYS = ("ss_zero_terminal_snr", "zero_terminal_snr", "rescale_betas_zero_snr", "ztsnr")
+_V_TYPES = ("v", "v_pred", "vpred", "v_prediction", "v_zsnr", "v_ztsnr")
+
+
+def marked_settings(keys: Collection[str], metadata: Mapping[str, Any], *, believes_epsilon: bool) -> dict[str, Any]:
+    """A scheduler's settings, from a file's keys and metadata.
+
+    Tools write "epsilon" when they were told nothing, so that counts only with `believes_epsilon`.
+    """
+    said = {key: str(value).strip().lower().replace("-", "_") for key, value in metadata.items()}
+    types = {said[key] for key in _TYPE_KEYS if key in said}
+
+    def is_set(names: tuple[str, ...]) -> bool:
+        return any(name in keys or said.get(name) in ("true", "1") for name in names)
+
+    settings: dict[str, Any] = {}
+    if is_set(_V_KEYS) or not types.isdisjoint(_V_TYPES):
+        settings["prediction_type"] = "v_prediction"
+    elif believes_epsilon and not types.isdisjoint(("epsilon", "eps")):
+        settings["prediction_type"] = "epsilon"
+    if is_set(_ZERO_SNR_KEYS) or any(kind.endswith("snr") for kind in types):
+        # Only trailing steps begin at the last timestep, where there is no signal.
+        settings |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+    return settings
+
+
+def can_rescale(scheduler_class: Any) -> bool:
+    """Whether it can follow a schedule with zero terminal SNR. Others take the setting, and ignore it."""
+    return "rescale_betas_zero_snr" in inspect.signature(scheduler_class.__init__).parameters
+
+
+def with_settings(scheduler: Any, settings: Mapping[str, Any]) -> Any:
+    config, kind = scheduler.config, type(scheduler)
+    # Trainers' tools write their defaults into flow models' files too.
+    if "prediction_type" not in config or config.get("use_flow_sigmas"):
+        return scheduler
+    if "beta_schedule" not in config:
+        settings = {name: value for name, value in settings.items() if name == "prediction_type"}
+    if all(config.get(name) == value for name, value in settings.items()):
+        return scheduler
+    if settings.get("rescale_betas_zero_snr") and not can_rescale(kind):
+        logger.info("Using Euler's scheduler, since %s cannot sample with zero terminal SNR.", kind.__name__)
+        kind = diffusers.EulerDiscreteScheduler
+    logger.info("The file asks for %s.", ", ".join(f"{name}={value}" for name, value in settings.items()))
+    return kind.from_config(config, **settings)
