@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 from typing import Annotated
 
@@ -11,12 +12,14 @@ import typer
 
 from hotblocks.cli import cache
 from hotblocks.cli.bench import BenchCommand, bench
+from hotblocks.cli.crashes import refusal_by_model
 from hotblocks.cli.explain import explain
 from hotblocks.cli.export import ExportCommand, export
 from hotblocks.cli.generate import generate
 from hotblocks.cli.import_noise import without_import_noise
 from hotblocks.cli.inspect import inspect
 from hotblocks.cli.job_flags import JobCommand
+from hotblocks.cli.terminal import inert, inert_output
 from hotblocks.cli.tune import TuneCommand, tune
 from hotblocks.errors import HotblocksError, is_out_of_memory
 
@@ -56,7 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with without_import_noise():
+        # What a script prints under `inspect` is its own.
+        with without_import_noise(), nullcontext() if words[:1] == ["inspect"] else inert_output():
             return app(words or ["--help"], prog_name="hotblocks", standalone_mode=False) or 0
     except HotblocksError as error:
         return _fail(str(error))
@@ -65,14 +69,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.format_message().rstrip('.')}. See `{usage} --help`.")
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return _fail(
-            "Out of memory. Give the weights less with --memory, or use a smaller --batch or size, or --dtype bf16."
-        )
+    except Exception as error:
+        if is_out_of_memory(error):
+            return _fail(
+                "Out of memory. Give the weights less with --memory, or use a smaller --batch or size, or --dtype bf16."
+            )
+        if message := refusal_by_model(error):
+            return _fail(message)
+        raise
 
 
 def _fail(message: str) -> int:
-    print("error:", *message.splitlines(), file=sys.stderr)
+    print("error:", inert(" ".join(message.splitlines())), file=sys.stderr)
     return BAD_INPUT

@@ -179,7 +179,8 @@ class Call:
         try:
             result = pipe(**arguments, output_type="pt" if as_tensor else "np")
         except ValueError as error:
-            raise HotblocksError(f"{self.name} refused these flags ({first_line(error)}). Change them.") from error
+            fix = "Change them, or check the model's config files."
+            raise HotblocksError(f"{self.name} refused these flags ({first_line(error)}). {fix}") from error
         except TypeError as error:
             if "BFloat16" not in str(error):
                 raise

@@ -14,6 +14,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
+from hotblocks.cli.terminal import inert, inert_output, unfiltered
 from hotblocks.errors import HotblocksWarning
 
 # Warnings that say nothing about the result, or that hotblocks gives in its own words. All others are shown.
@@ -33,7 +34,7 @@ class Display(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._console = Console(file=unfiltered(sys.stderr), markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bars = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
@@ -51,7 +52,7 @@ class Display(logging.Handler):
 
     def say(self, message: str) -> None:
         self._said.add(message)
-        self._console.print(message)
+        self._console.print(inert(message))
 
     def has_said(self, message: str) -> bool:
         return message in self._said
@@ -67,7 +68,7 @@ class Display(logging.Handler):
         if record.name.partition(".")[0] != "hotblocks":
             self._warn_for_library(message)
         elif phase == "start" and self._console.is_interactive:
-            self._compiling.append(self._bars.add_task(message, total=None, count=""))
+            self._compiling.append(self._bars.add_task(inert(message), total=None, count=""))
         elif record.levelno >= logging.WARNING:
             self.warn(message)
         else:
@@ -131,11 +132,12 @@ class Display(logging.Handler):
 
     @contextmanager
     def _task(self, description: str) -> Iterator[TaskID]:
-        task = self._bars.add_task(description, total=None, count="")
+        task = self._bars.add_task(inert(description), total=None, count="")
         with ExitStack() as undo:
             undo.callback(self._bars.remove_task, task)
             if self._console.is_interactive:
                 undo.enter_context(self._bars)
+                undo.enter_context(inert_output())  # rich puts a stream of its own in stderr's place
             yield task
 
 

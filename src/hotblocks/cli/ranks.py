@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
 from hotblocks import launch
+from hotblocks.cli.terminal import InertStream, inert
 from hotblocks.errors import HotblocksError
 
 _BAD_INPUT = 2
-_TERMINAL: ContextVar[TextIO] = ContextVar("stderr, while what `main` writes to it is held back")
+_TERMINAL: ContextVar[Any] = ContextVar("stderr, while what `main` writes to it is held back")
 
 
 def run_as_rank(main: Callable[[Sequence[str]], int], words: Sequence[str]) -> int:
@@ -32,9 +33,9 @@ def run_as_rank(main: Callable[[Sequence[str]], int], words: Sequence[str]) -> i
         list_own_gpu_first()
         ranks = join()
     except HotblocksError as error:
-        print("error:", error, file=sys.stderr)
+        print("error:", inert(str(error)), file=sys.stderr)
         return _BAD_INPUT
-    _TERMINAL.set(sys.stderr)
+    _TERMINAL.set(InertStream(sys.stderr))
     with redirect_stderr(io.StringIO()) as held, redirect_stdout(io.StringIO() if ranks.rank else sys.stdout):
         status = main(words)
     if message := held.getvalue().partition("error: ")[2].strip():
