@@ -5,16 +5,20 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-from hotblocks.errors import HotblocksError
 
 
 class _StandIn:
-    """Holds its pipeline weakly, so that `del pipe` still frees the weights at once."""
+    """Holds its pipeline weakly, so that `del pipe` still frees the weights at once.
+
+    In `optimize(build()).load_lora_weights(...)` the pipeline is gone before the call. So this also holds the
+    pipeline's attributes, and leaves them when the pipeline goes: they then last only as long as someone holds this.
+    """
 
     def __init__(self, pipe: Any, method: str, function: Callable[..., object]) -> None:
-        self._reference, self._method, self._function = weakref.ref(pipe), method, function
+        self._class, self._attributes, self._method, self._function = type(pipe), vars(pipe), method, function
+        self._reference = weakref.ref(pipe, partial(_leave, vars(pipe)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._pipe(), self._method, self._function)
@@ -29,9 +33,8 @@ class _StandIn:
 
     def _pipe(self) -> Any:
         if (pipe := self._reference()) is None:
-            raise HotblocksError(
-                "The pipeline that was optimised is gone. Keep it in a variable, or optimize its copy."
-            )
+            pipe = object.__new__(self._class)
+            pipe.__dict__ = self._attributes
         return pipe
 
 
@@ -44,3 +47,8 @@ def put(pipe: Any, method: str, function: Callable[..., object]) -> None:
 def remove(pipe: Any, method: str) -> None:
     if isinstance(vars(pipe).get(method), _StandIn):
         del vars(pipe)[method]
+
+
+def _leave(attributes: dict[str, Any], _: object) -> None:
+    for name in [name for name, value in attributes.items() if isinstance(value, _StandIn)]:
+        del attributes[name]
