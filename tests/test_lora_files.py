@@ -78,6 +78,7 @@ SPELLINGS = {
         "down": "down.weight",
         "up": "up.weight",
     },
+    "clip before peft": {"down": "lora_linear_layer.down.weight", "up": "lora_linear_layer.up.weight"},
     "kohya": {"rename": kohya, **UP_DOWN},
     "kohya compiled": {"rename": lambda path: kohya(path).replace("unet_", "unet__orig_mod_"), **UP_DOWN},
     "comfy": {"rename": comfy, **UP_DOWN},
@@ -90,6 +91,7 @@ CASES = [
     *(("sd", each, BOTH) for each in ("text_model", "compiled", "kohya compiled")),
     ("sd", "kohya", r"unet.*(conv1|proj_in|to_k)$|" + CLIP),
     ("sd", "before peft", DENOISER),
+    ("sd", "clip before peft", CLIP),
     ("sd", "diffusers", r"text_encoder.*fc2$"),
     *(("sdxl", each, BOTH) for each in ("kohya", "comfy")),
     ("sdxl", "kohya", r"text_encoder_2.*(fc1|text_projection)$"),
@@ -116,9 +118,11 @@ def test_fluxs_fused_projections_are_split_and_an_unknown_layer_is_named():
     shapes = {f"transformer.single_transformer_blocks.7.{name}": (size, 3072) for name, size in rows.items()}
     down, up = torch.randn(2, 3072), torch.randn(21504, 2)
     state = spell({"single_blocks.7.linear1": (down, up, 3.0), "new.0": (down + 1, up, 1.0)}, "lora_unet_{}".format)
-    found = lora_files.matching.match(state, None, lora_files.Target("Flux", diffusers.FluxPipeline, shapes), "It")
-    assert all(torch.equal(found.state[f"{name}.lora_A.weight"], down) for name in shapes)
-    torch.testing.assert_close(torch.cat([found.state[f"{name}.lora_B.weight"] for name in shapes]), up * 1.5)
+    found = lora_files.matching.match(
+        state, None, lora_files.Target("Flux", diffusers.FluxPipeline, shapes, absent=()), "It", None
+    )
+    assert all(torch.equal(found.placed[name].tensors["down"], down) for name in shapes)
+    torch.testing.assert_close(torch.cat([found.placed[name].tensors["up"] for name in shapes]), up * 1.5)
     assert "2 of its 4 tensors" in found.warning and "lora_unet_new.0" in found.warning
 
 
@@ -193,7 +197,7 @@ def test_a_refused_lora_leaves_the_pipeline_as_it_was(monkeypatch, earlier):
             r"matches no layer.*transformer\.blocks\.1\.attn1.*such as unet\.down_blocks",
         ),
         ({}, "It is empty"),
-        ({key: value for key, value in good.items() if "lora_A" in key}, "matches no layer"),
+        ({key: value for key, value in good.items() if "lora_A" in key}, "factors that lack a partner"),
         ({**good, next(iter(good)): torch.ones(4, 7)}, "does not fit 1 layers.*is 4x7"),
         (good, "ZeroDivisionError"),
     ):
@@ -203,7 +207,7 @@ def test_a_refused_lora_leaves_the_pipeline_as_it_was(monkeypatch, earlier):
     assert np.array_equal(picture("sd", pipe), expected)
 
 
-def test_a_lora_that_matches_in_part_warns():
+def test_a_block_that_the_model_lacks_is_left_out_with_a_warning():
     pipe, lora = fresh("flux"), factors("flux", DENOISER)
     extra = spell({"transformer.transformer_blocks.40.attn.to_q": factors("flux", DENOISER, 1)[next(iter(lora))]})
     with pytest.warns(HotblocksWarning, match="only in part: 2 of .*transformer_blocks.40") as caught:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:[/:](?P<file>.+))?")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_WAY_ROUND = "add --allow-partial-lora"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Lora:
     fused: bool
     repo: str | None = None
     file: str | None = None  # within the repository
+    allow_partial: bool = False
 
     def downloaded(self) -> Lora:
         if self.repo is None or self.file is None:
@@ -35,11 +37,11 @@ class Lora:
 
     def check_against(self, checkpoint: Checkpoint) -> None:
         assert self.path is not None
-        _check(self.path, checkpoint, "--lora-path")
+        _check(self.path, checkpoint, "--lora-path", self.allow_partial)
 
     def apply(self, pipe: Any) -> None:
         assert self.path is not None
-        _load(pipe, self.path, "--lora-path")
+        _load(pipe, self.path, "--lora-path", self.allow_partial)
         if self.fused:
             pipe.fuse_lora()
             pipe.unload_lora_weights()
@@ -56,6 +58,7 @@ class LoraChoice:
     scale: float = 1.0
     repo: str | None = None
     file: str | None = None  # within the repository; None for its only one
+    allow_partial: bool = False
 
     def downloaded(self) -> LoraChoice:
         if self.path is not None or self.repo is None:
@@ -64,7 +67,7 @@ class LoraChoice:
         return replace(self, path=_download(self.repo, file, "--lora"), file=file)
 
     def check_against(self, checkpoint: Checkpoint) -> None:
-        _check(self._local_path(), checkpoint, "--lora")
+        _check(self._local_path(), checkpoint, "--lora", self.allow_partial)
 
     def to_dict(self) -> dict[str, Any]:
         return {"repo": self.repo, "file": self.file if self.repo else str(self.path), "scale": self.scale}
@@ -99,7 +102,7 @@ def apply_loras(pipe: Any, choices: Sequence[LoraChoice]) -> None:
     _require_loader(type(pipe), "--lora")
     scales = {name: 1.0 for names in pipe.get_list_adapters().values() for name in names}
     for choice in choices:
-        scales[_load(pipe, choice._local_path(), "--lora")] = choice.scale
+        scales[_load(pipe, choice._local_path(), "--lora", choice.allow_partial)] = choice.scale
     pipe.set_adapters(list(scales), list(scales.values()))
 
 
@@ -126,6 +129,15 @@ def choose_lora(lora_path: str | None, preset: Preset | None, steps: int | None,
         return Lora(None, fused, own.repo, file)
     alone = path / Path(file).name  # downloaded without the repository's folders
     return Lora(_checked(alone if os.path.exists(alone) else path / file), fused)
+
+
+def allowing_partial(
+    lora: Lora | None, choices: list[LoraChoice], allowed: bool
+) -> tuple[Lora | None, list[LoraChoice]]:
+    """With what `--allow-partial-lora` says."""
+    if allowed and lora is None and not choices:
+        raise HotblocksError("--allow-partial-lora needs a LoRA. Add --lora, or leave it out.")
+    return lora and replace(lora, allow_partial=allowed), [replace(each, allow_partial=allowed) for each in choices]
 
 
 def _split_scale(text: str) -> tuple[str, float]:
@@ -192,15 +204,16 @@ def _require_loader(pipeline_class: type, flag: str) -> None:
         raise HotblocksError(f"{pipeline_class.__name__} takes no LoRA. Leave {flag} out.")
 
 
-def _load(pipe: Any, path: Path, flag: str) -> str:
+def _load(pipe: Any, path: Path, flag: str, allow_partial: bool) -> str:
     from hotblocks import lora_files
 
     _require_loader(type(pipe), flag)
     # Without use_safetensors, a file that does not parse is unpickled.
-    return lora_files.load(pipe, str(path.parent), weight_name=path.name, use_safetensors=True, local_files_only=True)
+    where: dict[str, Any] = {"weight_name": path.name, "use_safetensors": True, "local_files_only": True}
+    return lora_files.load(pipe, str(path.parent), **where, allow_partial=allow_partial, way_round=_WAY_ROUND)
 
 
-def _check(path: Path, checkpoint: Checkpoint, flag: str) -> None:
+def _check(path: Path, checkpoint: Checkpoint, flag: str, allow_partial: bool) -> None:
     """From the model's headers alone, so that a LoRA for another model is found before the download."""
     from hotblocks import lora_files
     from hotblocks.loading.index import read_json
@@ -208,16 +221,19 @@ def _check(path: Path, checkpoint: Checkpoint, flag: str) -> None:
     _require_loader(checkpoint.pipeline_class, flag)
     unet = checkpoint.models.get("unet")
     config = None if unet is None else SimpleNamespace(**read_json(unet.folder / "config.json"))
-    target = lora_files.Target(checkpoint.name, checkpoint.pipeline_class, _layer_shapes(checkpoint), config)
-    lora_files.match_file(path, target)
-
-
-def _layer_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...] | None]:
-    """The shape is None for a weight that quantising has packed."""
-    shapes: dict[str, tuple[int, ...] | None] = {}
-    for component, stored in checkpoint.models.items():
-        for name, entry in (item for shard in stored.shards for item in shard.header.items()):
-            if name.endswith(".weight") and len(entry.shape) > 1:
-                whole = entry.dtype and entry.dtype.is_floating_point
-                shapes[f"{component}.{name.removesuffix('.weight')}"] = tuple(entry.shape) if whole else None
-    return shapes
+    denoiser = unet or checkpoint.models.get("transformer")
+    entries = {
+        f"{component}.{name}": entry
+        for component, stored in checkpoint.models.items()
+        for shard in stored.shards
+        for name, entry in shard.header.items()
+    }
+    shapes = {  # None for a weight that quantising has packed
+        name.removesuffix(".weight"): tuple(entry.shape) if entry.dtype and entry.dtype.is_floating_point else None
+        for name, entry in entries.items()
+        if name.endswith(".weight") and entry.shape
+    }
+    biased = {name.removesuffix(".bias") for name in entries if name.endswith(".bias")}
+    kind = None if denoiser is None else denoiser.model_class.__name__
+    target = lora_files.Target(checkpoint.name, checkpoint.pipeline_class, shapes, config, kind, biased)
+    lora_files.check_file(path, target, None if allow_partial else _WAY_ROUND)

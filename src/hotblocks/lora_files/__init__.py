@@ -1,6 +1,6 @@
-"""Loads LoRA files in the spellings that people download, and refuses one that would do nothing."""
+"""Loads LoRA files in the spellings that people download. Each applies whole, or is refused."""
 
-from hotblocks.lora_files.loader import install, load, match_file, uninstall
-from hotblocks.lora_files.matching import Target
+from hotblocks.lora_files.loader import check_file, install, load, uninstall
+from hotblocks.lora_files.target import Target
 
-__all__ = ["Target", "install", "load", "match_file", "uninstall"]
+__all__ = ["Target", "check_file", "install", "load", "uninstall"]

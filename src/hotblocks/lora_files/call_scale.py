@@ -84,7 +84,9 @@ def is_in_use(encoder: nn.Module) -> bool:
 def _layers(module: nn.Module) -> list[Any]:
     from peft.tuners.lora import LoraLayer
 
-    return [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
+    from hotblocks.lora_files.layer import DeltaLayer
+
+    return [layer for layer in module.modules() if isinstance(layer, LoraLayer | DeltaLayer)]
 
 
 def _running_call() -> tuple[Any, float]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -21,23 +20,7 @@ def left_out(pipe: Any) -> dict[str, nn.Module]:
     return {name: model for name, model in _all(pipe).items() if name not in type(pipe)._lora_loadable_modules}
 
 
-def load(pipe: Any, states: Mapping[str, dict[str, torch.Tensor]], adapter_name: str, active: list[str] | None) -> None:
-    """`states` is by component. For a hot swap, `active` names the adapters that stay on."""
-    from diffusers.utils import delete_adapter_layers, set_weights_and_activate_adapters
-
-    for name, encoder in left_out(pipe).items():
-        swapped = active is not None and adapter_name in getattr(encoder, "peft_config", ())
-        if swapped:
-            set_weights_and_activate_adapters(encoder, [], [])  # or peft would switch another on, with a warning
-            delete_adapter_layers(encoder, adapter_name)
-        if name in states:
-            with _without_offloading(pipe):
-                _inject(encoder, states[name], adapter_name)
-        if active is not None and (swapped or name in states):
-            set_weights_and_activate_adapters(encoder, active, [])
-
-
-def adopt(pipe: Any, just_loaded: Mapping[str, object]) -> None:
+def adopt(pipe: Any, just_loaded: Iterable[str]) -> None:
     """Have the pipeline's own methods reach these adapters. They all go by `_lora_loadable_modules`."""
     for name in just_loaded:
         call_scale.install(getattr(pipe, name))
@@ -83,7 +66,7 @@ def _with_text_encoders(method: str, pipe: Any, /, *args: Any, **kwargs: Any) ->
     own(*args, **kwargs)
 
 
-def _inject(encoder: nn.Module, state: dict[str, torch.Tensor], adapter_name: str) -> None:
+def inject(encoder: nn.Module, state: dict[str, torch.Tensor], adapter_name: str) -> None:
     """diffusers' own function knows only CLIP's layers, and casts those that T5 keeps in fp32."""
     import peft
 
@@ -102,21 +85,3 @@ def _inject(encoder: nn.Module, state: dict[str, torch.Tensor], adapter_name: st
     weights = encoder.named_parameters()
     if missing := [name for name, weight in weights if weight.is_meta and adapter_name in name.split(".")]:
         raise HotblocksError(f"The LoRA has no values for {missing[0]} in {type(encoder).__name__}. Is it whole?")
-
-
-@contextmanager
-def _without_offloading(pipe: Any) -> Iterator[None]:
-    """As diffusers does: an offloading hook knows only the weights that were there when it was made."""
-    from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
-
-    by_model, by_layer, by_group = pipe._optionally_disable_offloading(pipe)
-    try:
-        yield
-    finally:
-        if by_model:
-            pipe.enable_model_cpu_offload()
-        elif by_layer:
-            pipe.enable_sequential_cpu_offload()
-        elif by_group:
-            for encoder in left_out(pipe).values():
-                _maybe_remove_and_reapply_group_offloading(encoder)

@@ -18,10 +18,13 @@ def install(model: nn.Module) -> None:
 
 
 def _fuse_lora(model: Any, lora_scale: float = 1.0, safe_fusing: bool = False, adapter_names: Any = None) -> None:
+    for layer in model.modules():  # before any layer has changed
+        if "lora_deltas" in _torch.child_table(layer):
+            layer.check_fusable(adapter_names)
     if wrappers := _adopt_wrappers(model):
         from hotblocks.quantize.peft_layer import check_fusable
 
-        for wrapper in wrappers:  # before any layer has changed
+        for wrapper in wrappers:
             for name in wrapper.lora_A.keys() & set(adapter_names or wrapper.active_adapters):
                 check_fusable(wrapper, name)
     type(model).fuse_lora(model, lora_scale, safe_fusing=safe_fusing, adapter_names=adapter_names)
