@@ -13,7 +13,7 @@ from hotblocks.cli import cache_dit_flags, cache_dit_lossy_flags
 from hotblocks.cli.inputs import Inputs
 from hotblocks.cli.job import DEFAULT_FPS, Job
 from hotblocks.cli.layerwise import Offload
-from hotblocks.cli.lora import choose_lora, parse_lora
+from hotblocks.cli.lora import allowing_partial, choose_lora, parse_lora
 from hotblocks.cli.option_flags import with_flags, with_option_flags
 from hotblocks.cli.presets import find_preset
 from hotblocks.cli.prompts import LONGEST_PROMPT, Prompt, read_prompts
@@ -110,6 +110,9 @@ def job_flags(
     ] = None,
     lora: Annotated[list[str] | None, typer.Option(metavar="PATH[:SCALE]", help="A LoRA. Repeatable.")] = None,
     lora_path: Annotated[str | None, typer.Option(metavar="PATH", help="A LoRA's file, or its folder.")] = None,
+    allow_partial_lora: Annotated[
+        bool, typer.Option("--allow-partial-lora", help="Leave out what cannot be applied of a LoRA.")
+    ] = False,
     vae_tiling: Annotated[bool, typer.Option("--vae-tiling", help="Encode and decode in tiles.")] = False,
     vae_slicing: Annotated[bool, typer.Option("--vae-slicing", help="Decode one of a batch at a time.")] = False,
     **keywords: Any,
@@ -135,6 +138,8 @@ def job_flags(
         bundle = open_bundle(options["bundle"])
         if lora or lora_path or (preset and preset.lora):
             raise bundle.refusal("its weights are fixed, so it cannot take a LoRA. Leave one of the two out")
+    own_lora = choose_lora(lora_path, preset, steps, may_fuse="disable_fuse_lora" not in borrowed)
+    own_lora, loras = allowing_partial(own_lora, [parse_lora(text) for text in lora or ()], allow_partial_lora)
     job = Job(
         model=model if preset is None else preset.model if model_path is None else model_path,
         revision=revision,
@@ -158,8 +163,8 @@ def job_flags(
         config_from=config_from,
         transformer=transformer_path,
         scheduler=scheduler,
-        lora=choose_lora(lora_path, preset, steps, may_fuse="disable_fuse_lora" not in borrowed),
-        loras=[parse_lora(text) for text in lora or ()],
+        lora=own_lora,
+        loras=loras,
         options=options,
         offload=Offload.from_flags(borrowed, has_memory="memory" in options),
         vae_modes=["tiling"] * vae_tiling + ["slicing"] * vae_slicing,
