@@ -276,6 +276,60 @@ def test_writes_to_many_tensors_are_counted():
     assert _torch.write_counts(tensors)[0] > _torch.write_counts(tensors)[1] > 0
 
 
+@contract("_data_address _is_cow_tensor _lazy_clone _construct_storage_from_data_pointer")
+def test_a_write_clears_a_tensors_mark_and_moves_nothing():
+    tensor = ones(4)
+    address = _torch.address(tensor)
+    assert address == tensor.data_ptr() and _torch.mark_unwritten(tensor)
+    assert tensor.sum() == _torch.unowned(tensor).numpy().sum() == 4 and _torch.is_marked_unwritten(tensor)
+    tensor.data[1] = 0
+    assert not _torch.is_marked_unwritten(tensor) and _torch.address(tensor) == address
+    assert not _torch.mark_unwritten(torch.from_numpy(ones(4).numpy()))
+
+
+@contract("_storage_Use_Count _cdata _use_count")
+def test_each_holder_of_a_tensors_memory_is_counted():
+    tensor = ones(4)
+    for hold in (_torch.alias, Tensor.numpy, Tensor.__dlpack__, _torch.unowned):
+        holder = hold(tensor)
+        assert _torch.memory_holders(tensor) == (1 if hold is _torch.unowned else 2)
+        del holder
+    view = _torch.unowned(torch.arange(4.0)[1:])
+    gc.collect()
+    assert view.tolist() == [1, 2, 3]
+
+
+@contract("_swap_tensor_impl _backward_hooks _post_accumulate_grad_hooks")
+def test_a_tensor_with_views_can_be_swapped():
+    parameter, other = nn.Parameter(ones(2), requires_grad=False), torch.zeros(3)
+    view = parameter[1:]
+    _torch.swap(parameter, other)
+    assert (type(parameter), parameter.tolist(), type(other), view.tolist()) == (Tensor, [0, 0, 0], nn.Parameter, [1])
+    parameter, heard = nn.Parameter(ones(2)), []
+    parameter.register_hook(heard.append), parameter.register_post_accumulate_grad_hook(heard.append)
+    _torch.swap(parameter, nn.Parameter(ones(3)))
+    parameter.sum().backward()
+    assert len(heard) == 2
+
+
+@contract("_set_throw_on_mutable_data_ptr")
+def test_a_tensor_without_memory_gives_no_address_to_write_to():
+    class Hollow(Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            return NotImplemented
+
+    with pytest.raises(RuntimeError, match="data pointer"):
+        _torch.tensor_without_memory(Hollow, ones(2), torch.device("cpu")).data_ptr()
+
+
+@contract("_get_function_stack_at _len_torch_function_stack _device")
+def test_function_modes_are_listed_without_the_default_device():
+    with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode() as mode:
+        assert _torch.computing_modes() == [mode]
+    assert not _torch.computing_modes()
+
+
 def test_subclass_hooks_can_be_kept_out():
     class Touchy(Tensor):
         __torch_function__ = classmethod(lambda *_: pytest.fail("its hook ran"))

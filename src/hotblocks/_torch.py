@@ -134,9 +134,11 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def tensor_without_memory(subclass: type[Any], layout: Tensor, device: torch.device) -> Any:
-    return Tensor._make_wrapper_subclass(
+    tensor = Tensor._make_wrapper_subclass(
         subclass, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
     )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # or `apply_` and `to_dlpack` would be given a null pointer
+    return tensor
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -156,6 +158,61 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
+
+
+# Where its storage starts. Unlike `data_ptr`, asking does not count as a write.
+address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+is_marked_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Make its storage copy-on-write, if torch allocated it. With the clone gone, a write copies and moves nothing."""
+    try:
+        tensor.detach()._lazy_clone()
+    except RuntimeError:
+        return False
+    return True
+
+
+def memory_holders(tensor: Tensor) -> int:
+    """How many tensors, numpy arrays and DLPack capsules hold its memory, itself among them."""
+    of_tensor = tensor._use_count()  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) + of_tensor - 2
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """A plain tensor on the same memory. Unlike a view, it holds no other tensor."""
+    return _on_storage(tensor.untyped_storage(), tensor)
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """One that is not among the `memory_holders`, and whose use clears no mark. It is only for reading."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(address(tensor), tensor.device, owner.nbytes())
+    vars(storage)["owner"] = owner
+    return _on_storage(storage, tensor)
+
+
+def _on_storage(storage: Any, like: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=like.dtype, device=like.device)
+        return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def computing_modes() -> list[Any]:
+    """This thread's function modes, but for the one behind `with torch.device(...)`, which changes no values."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return [mode for mode in modes if type(mode).__module__ != "torch.utils._device"]
+
+
+def swap(one: Tensor, other: Tensor) -> None:
+    """Exchange their classes and contents. Unlike `torch.utils.swap_tensors`, it allows views and weak references."""
+    torch.clear_autocast_cache()  # whose weak references are of a kind that torch does refuse
+    torch._C._swap_tensor_impl(one, other)
+    one.__class__, other.__class__ = other.__class__, one.__class__
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(one, name)) is not None:
+            setattr(one, name, hooks)  # which gives them to the new contents
 
 
 # Symbolic sizes
