@@ -82,12 +82,13 @@ def test_the_watch_sees_a_raw_write_to_all_of_any_weight(shape, dtype, transpose
     assert watch.holds_for(weights) == (weight.numel() == 0)
 
 
-def test_a_raw_write_that_the_watch_misses_takes_effect_with_another_optimize():
-    model, twin = with_twin(Stack(), backend="onnx", strict=True)
+@each_engine
+def test_a_raw_write_to_one_element_takes_effect(backend):
+    model, twin = with_twin(Stack(), backend=backend, strict=True)
     model(tokens())
     for each in (model, twin):
         each.blocks[0].linear.weight.data[2, 4] += 1
-    assert_matches(hotblocks.optimize(model, backend="onnx")(tokens()), twin(tokens()))
+    assert_matches(model(tokens()), twin(tokens()))
 
 
 @pytest.mark.parametrize("backend", [pytest.param("onnx", marks=pytest.mark.slow), "openvino"])

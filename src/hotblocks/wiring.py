@@ -72,15 +72,16 @@ def _apply_bundle(
     model: Any, served: dict[str, Serving], options: Options, placement: Placement, picture: Picture
 ) -> Any:
     components = components_of(model)
-    if any(map(housing.has_streamed_weights, components.values())):
-        device = placement.device or survey.main_weight(components).device
-        if Budget("auto", picture.or_defaults(type(model))).plan(components, device, placement.dtype).streams:
-            raise HotblocksError(f"{bundles.NO_BUDGET} This model does not fit on {device}, so leave `bundle` out.")
-        for component in components.values():
-            housing.move_in(component)
-    place(model, placement)
+    device = placement.device or survey.main_weight(components).device
+    streams = any(map(housing.has_streamed_weights, components.values()))
+    if streams and Budget("auto", picture.or_defaults(type(model))).plan(components, device, placement.dtype).streams:
+        raise HotblocksError(f"{bundles.NO_BUDGET} This model does not fit on {device}, so leave `bundle` out.")
     for serving in served.values():
-        serving.verify()
+        own_device = placement.device or survey.main_weight({"": serving.model}).device
+        serving.admit(own_device, placement.dtype, strict=options.strict)
+    for component in components.values() if streams else ():
+        housing.move_in(component)
+    place(model, placement)
     return _install(model, replace(options, memory=None), placement.notes, None, served)
 
 
@@ -150,6 +151,8 @@ def _install(
             own_name, own_options = earlier.name, earlier.options  # The user optimised this one directly.
         own_options = parallel.options_for(component, own_options)
         own_options = replace(own_options, bundle=options.bundle if name in served else None)
+        if own_options.bundle is not None or (own_options.compile and own_options.backend in ENGINES):
+            housing.unmap(component)
         own_options = replace(own_options, step_cache=options.step_cache if name in denoisers else None)
         of_attention = attention.install(component, options.attention) if name in denoisers else None
         session = install(component, own_name, own_options, cut=plan is not None and not plan.keeps_whole(name))

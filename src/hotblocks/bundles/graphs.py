@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 from hotblocks import _torch
 from hotblocks.bundles import conditions
 from hotblocks.bundles.arguments import Arguments, call, filled, mapped, outline, parameters, tensors
+from hotblocks.bundles.attributes import layout
 from hotblocks.bundles.form import Form, MisfitError
-from hotblocks.bundles.identity import layout, named_tensors
+from hotblocks.bundles.identity import named_tensors
 from hotblocks.compiler.backends import BACKENDS, ENGINES
 from hotblocks.compiler.backends.engines import Axis, Interface, Weightless, program_of
 from hotblocks.compiler.block import Block
@@ -29,16 +30,16 @@ from hotblocks.errors import CannotCompileError
 Inputs = dict[str, Tensor]
 
 
-def plain_copy(model: nn.Module) -> nn.Module:
+def plain_copy(model: nn.Module, *, detaches: bool = True) -> nn.Module:
     """It shares the weights, where they are contiguous, and runs its own code whatever was installed in the model."""
     copy = _torch.shallow_copy(model)
     _torch.undo_compile_in_place(copy)
     for name in ("forward", "_hotblocks", "_hf_hook", "_diffusers_hook"):
         vars(copy).pop(name, None)
-    for table in (*_torch.tensor_tables(copy), vars(copy)):
+    for table in (*_torch.tensor_tables(copy), vars(copy)) if detaches else ():
         table.update({name: each.detach().contiguous() for name, each in table.items() if isinstance(each, Tensor)})
     children = _torch.child_table(copy)
-    children.update({name: plain_copy(child) for name, child in children.items() if child is not None})
+    children.update({name: plain_copy(each, detaches=detaches) for name, each in children.items() if each is not None})
     return copy
 
 
@@ -53,7 +54,7 @@ def write_graph(
 ) -> dict[str, Any]:
     """`calls` are the samples, smallest first. With `axes`, which names their free axes, the weights go in as well."""
     samples = [form.tensors(form.values(module, arguments, device), device) for arguments in calls]
-    flat = _Flat(module, form, calls[1], device)
+    flat = Flat(module, form, calls[1], device)
     free = [[at for at, size in enumerate(wanted["shape"]) if size is None] for wanted in form.inputs.values()]
     with stage("tracing"):
         traced = trace(Block(flat, {}), Call(tuple(map(torch.empty_like, samples[1].values())), {}), symbolic=free)
@@ -95,9 +96,12 @@ class LoadedGraph:
         self._holds_weights = facts["weights"] is None
         self._code = ENGINES[backend].read(folder, device) if self._holds_weights else BACKENDS[backend].load(folder)
 
+    def named_inputs(self, module: nn.Module, arguments: Arguments) -> Inputs:
+        return self.form.tensors(self.form.values(module, arguments, self._device), self._device)
+
     def inputs(self, module: nn.Module, arguments: Arguments) -> list[Tensor]:
         """Or a MisfitError. Compiled code checks nothing itself."""
-        inputs = self.form.tensors(self.form.values(module, arguments, self._device), self._device)
+        inputs = self.named_inputs(module, arguments)
         signature = tuple((tensor.dtype, tensor.shape) for tensor in inputs.values())
         if signature not in self._fitting:
             self.form.check(inputs)
@@ -110,7 +114,7 @@ class LoadedGraph:
         for name, wanted in (self._facts["weights"] or {}).items():
             if name not in found or layout(found[name]) != wanted:
                 raise MisfitError(f"it needs each {type(module).__name__} to have {name} in {wanted}")
-            weights.append(as_real(found[name].detach().contiguous()))
+            weights.append(as_real(_torch.unowned(found[name]).contiguous()))
         if isinstance(code, Weightless):
             return code.bind([*weights, *inputs], range(len(weights)))
         return lambda given: code([*weights, *given])
@@ -122,17 +126,21 @@ class LoadedGraph:
         return tuple(result.values()) if wants_tuple and isinstance(result, dict) else result
 
 
-class _Flat(nn.Module):
+class Flat(nn.Module):
     """The module as a function of a form's inputs."""
 
-    def __init__(self, module: nn.Module, form: Form, arguments: Arguments, device: torch.device) -> None:
+    def __init__(
+        self, module: nn.Module, form: Form, arguments: Arguments, device: torch.device, *, detaches: bool = True
+    ) -> None:
         super().__init__()
-        self.module, self.form = plain_copy(module), form
+        self.module, self.form = plain_copy(module, detaches=detaches), form
         self.seen: dict[str, Any] = {}  # shared with the copy that is traced
         self.outside = {path: form.run_outside(path, module, arguments, device) for path in form.outside}
         self.arguments = arguments | dict.fromkeys(form.unread, _Unread())
         if "return_dict" in parameters(module).parameters:
             self.arguments["return_dict"] = True  # for the outputs' names
+        if not detaches:  # It is kept for long, and only the names of this call's tensors matter.
+            self.arguments, self.outside = (mapped(_without_tensor, each) for each in (self.arguments, self.outside))
         for path in form.outside:
             self.module.set_submodule(path, _Given())
 
@@ -148,6 +156,18 @@ class _Flat(nn.Module):
         outputs = tensors(result)
         self.seen.update(outline=outline(result), names=list(outputs))
         return tuple(outputs.values())
+
+    def once(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """A call that leaves none of its inputs behind."""
+        try:
+            return self.forward(*inputs)
+        finally:
+            for path in self.outside:
+                vars(self.module.get_submodule(path)).pop("results", None)
+
+
+def _without_tensor(_: str, leaf: Any) -> Any:
+    return None if isinstance(leaf, Tensor) else leaf
 
 
 class _KeepingSizesFree(TorchFunctionMode):

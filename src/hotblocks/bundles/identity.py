@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from hotblocks import _torch
+from hotblocks.bundles.attributes import Describer, fingerprint
 from hotblocks.compiler.binding import WeightWatch
 from hotblocks.compiler.block import is_plain
 from hotblocks.compiler.call import as_real
@@ -28,8 +28,11 @@ from hotblocks.compiler.values import OUTSIDE
 from hotblocks.compiler.watch import Watch
 from hotblocks.dtypes import dtype_name
 from hotblocks.runtime.forwards import StandIn, own_forward
+from hotblocks.weights.streamed import StreamedTensor
 
 _IDLE = {*OUTSIDE, "gradient_checkpointing", "lora_scale", "peft_config", "_chunk_size", "_chunk_dim"}
+_UNREAD = {*_IDLE, *_torch.MODULE_BOOKKEEPING, "_internal_dict", "_is_hf_initialized", "_original_forward"}
+_UNREAD |= {"_attention_backend", "_gradient_checkpointing_func"}  # A bundle has its own kernels, and no gradients.
 _MOST_SKETCHED = 2**18
 _ROUNDING = 0.01  # of a computed tensor's norm, which is room for one that went through bfloat16
 
@@ -45,8 +48,16 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def obstacle(model: nn.Module) -> str | None:
+def mode_obstacle() -> str | None:
+    for mode in _torch.computing_modes():
+        return f"the function mode {type(mode).__name__} has to see each operation. Call the model outside it"
+    return None
+
+
+def obstacle(model: nn.Module, *, may_stream: bool = False) -> str | None:
     """What a graph would leave out."""
+    if reason := mode_obstacle():
+        return reason
     if any(_torch.global_hook_tables()):
         return "a forward hook on every module has to run at each call. Remove it"
     for path, layer in list(model.named_modules())[1:]:
@@ -57,73 +68,104 @@ def obstacle(model: nn.Module) -> str | None:
         if not isinstance(forward := layer.forward, StandIn) and forward != own_forward(layer):
             return f"{path}.forward was replaced, as offloading and casting hooks do. Remove that hook"
     for name, weight in named_tensors(model).items():
-        if not is_plain(weight):
+        if not is_plain(weight) and not (may_stream and type(weight) is StreamedTensor):
             return f"{name} is streamed, offloaded or quantised. Use plain weights in memory (see hotblocks.restore)"
     return None
 
 
 class Identity:
-    """A model as it is now."""
+    """A model as it is now, or as it will be once each tensor is `placed`."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, tensors = model, named_tensors(model)
+    def __init__(self, model: nn.Module, placed: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+        self._model, self._placed, tensors = model, placed, named_tensors(model)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            self.weights = dict(zip(tensors, pool.map(_fingerprint, tensors.values()), strict=True))
-        self.settings = settings_of(model)
+            texts = pool.map(lambda tensor: fingerprint(placed(tensor)), tensors.values())
+            self.weights = dict(zip(tensors, texts, strict=True))
+        self.attributes = Attributes(model)
 
     def to_json(self) -> dict[str, Any]:
-        """Tensors that no checkpoint holds, such as rotary tables, are only sketched: their last bits vary."""
+        """The last bits of tensors that no checkpoint holds, such as rotary tables, vary. So they are sketched too."""
         saved, tensors = self._model.state_dict(keep_vars=True), named_tensors(self._model)
         return {
             "weights": {name: text for name, text in self.weights.items() if name in saved},
-            "computed": {name: _sketch(tensor) for name, tensor in tensors.items() if name not in saved},
-            "settings": self.settings,
+            "computed": {name: _sketch(self._placed(each)) for name, each in tensors.items() if name not in saved},
+            "computed_exactly": {name: text for name, text in self.weights.items() if name not in saved},
+            "settings": self.attributes.settings,
+            "objects": self.attributes.objects,
+            "private": self.attributes.private,
+            "foreign": self.attributes.is_foreign,
         }
 
 
-class Sentry:
-    """Tells cheaply, before each call, whether some modules may have changed."""
+class Attributes:
+    """Those of each layer and helper, by name. None counts as absent."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._watch, self._modules = Watch(), modules
-        owners = [owner for module in modules for _, owner in _owners(module)]
+    def __init__(self, model: nn.Module) -> None:
+        self.watch, self.settings = Watch(), settings_of(model)
+        self.objects: dict[str, str] = {}  # the public ones that are no JSON
+        self.private: dict[str, str] = {}  # the private ones that are no numbers
+        describer = Describer(self.watch, {layer: path for path, layer in model.named_modules()})
+        owners = list(_owners(model))
+        for path, owner in owners:
+            describer.meet(type(owner))
+            self.watch.add_measure(type, owner)
+            self.watch.add_members(vars(owner).values())
+            is_config = isinstance(owner, dict)
+            if is_config:  # It holds each setting twice, as an item and as an attribute, and either can be assigned.
+                self.watch.add_members(owner.values())
+            for name, value in vars(owner).items():
+                if name in _UNREAD or value is None or (is_config and name[0] == "_"):
+                    continue
+                label = f"{path}.{name}".lstrip(".")
+                if isinstance(owner, nn.Module) and (
+                    isinstance(value, Tensor) or (name[0] != "_" and _is_helper(value))
+                ):
+                    continue  # a weight, or an owner itself
+                text = describer.describe(value)
+                if label not in self.settings or (is_config and text != describer.describe(owner.get(name))):
+                    (self.private if name[0] == "_" else self.objects)[label] = text
+        self.code = read_code(frozenset(type(owner) for _, owner in owners))
+        self.tensors, self.is_foreign = describer.tensors, describer.has_met_foreign_code
+
+    def that_code_reads(self, private: Mapping[str, str]) -> dict[str, str]:
+        """The libraries keep records of how a model was loaded in the others."""
+        names = self.code.names
+        return {name: text for name, text in private.items() if self.is_foreign or name.rpartition(".")[2] in names}
+
+
+class Sentry:
+    """Tells cheaply, before each call, whether a module may have changed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, attributes = module, Attributes(module)
+        self._watch, self.code = attributes.watch, attributes.code
         for table in _torch.global_hook_tables():
             self._watch.add_members(table.keys())
-        for owner in owners:
-            self._watch.add_members(vars(owner).values())
-            for name, value in vars(owner).items():
-                if type(value) in (list, dict) and name not in _torch.MODULE_BOOKKEEPING:
-                    self._watch.add_members(value.values() if isinstance(value, dict) else value)
-            if isinstance(owner, nn.Module):
-                for table in _torch.hook_tables(owner):
-                    self._watch.add_members(table.keys())
-                for members in (_torch.child_table(owner), *_torch.tensor_tables(owner)):
-                    self._watch.add_members(members.values())
-        self.code = read_code(frozenset(map(type, owners)))
-        self._weights = self._current_weights()
-        self._values = WeightWatch(self._weights)
+        for layer in module.modules():
+            for table in _torch.hook_tables(layer):
+                self._watch.add_members(table.keys())
+            for members in (_torch.child_table(layer), *_torch.tensor_tables(layer)):
+                self._watch.add_members(members.values())
+        self._weights, self._held = list(named_tensors(module).values()), attributes.tensors
+        self._values, self._held_values = WeightWatch(self._weights), WeightWatch(self._held)
 
     def is_alarmed(self) -> bool:
-        return self._watch.changed() or self.code.watch.changed() or not self._values.holds_for(self._weights)
+        if self._watch.changed() or self.code.watch.changed():
+            return True
+        return not (self._values.holds_for(self._weights) and self._held_values.holds_for(self._held))
 
     def has_same_weights(self) -> bool:
-        return self._values.holds_for(self._current_weights())
-
-    def _current_weights(self) -> list[Tensor]:
-        return [weight for module in self._modules for weight in named_tensors(module).values()]
+        return self._values.holds_for(list(named_tensors(self._module).values()))
 
 
 def settings_of(model: nn.Module) -> dict[str, str]:
-    """The class and the attributes of each layer and processor. None counts as absent.
-
-    Of the private ones only numbers count, since the others tell how the model was loaded.
-    """
+    """The class of each layer and processor, its public attributes that are JSON, and its private numbers."""
     found = {}
     for path, owner in _owners(model):
         found[f"{path}.__class__".lstrip(".")] = type(owner).__name__
         for name, value in owner.items() if isinstance(owner, dict) else vars(owner).items():
             if (name[0] != "_" or type(value) in (int, float)) and name not in _IDLE and value is not None:
-                with contextlib.suppress(TypeError):
+                with contextlib.suppress(TypeError, ValueError):
                     found[f"{path}.{name}".lstrip(".")] = json.dumps(value, sort_keys=True, default=_as_json)
     return found
 
@@ -188,12 +230,3 @@ def _sketch(tensor: Tensor) -> list[float]:
     values = flat[::step].cpu().float().nan_to_num(0, 1, -1).double()
     squares = torch.arange(len(values), dtype=torch.float64, device="cpu").square()
     return [float(values.norm()), *(float(values @ (rate * squares).cos()) for rate in (1, 2, 3, 5))]
-
-
-def layout(weight: Tensor) -> str:
-    return f"{dtype_name(weight.dtype)}{list(weight.shape)}"
-
-
-def _fingerprint(weight: Tensor) -> str:
-    memory = weight.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return f"{layout(weight)} #{hashlib.sha256(memory.data).hexdigest()[:32]}"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hotblocks import _torch, survey
 from hotblocks.bundles import identity, machine
@@ -17,14 +17,18 @@ from hotblocks.bundles.arguments import Arguments, by_name, call, tensors, with_
 from hotblocks.bundles.folder import Bundle
 from hotblocks.bundles.form import MisfitError
 from hotblocks.bundles.graphs import LoadedGraph
-from hotblocks.bundles.identity import Identity, Sentry
+from hotblocks.bundles.identity import Attributes, Identity, Sentry
 from hotblocks.bundles.ranges import describe
+from hotblocks.bundles.vetting import Vetting
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError, HotblocksError, first_line, is_out_of_memory
+from hotblocks.placement import weights_to_cast
 from hotblocks.runtime import forwards
+from hotblocks.runtime.install import session_of
 from hotblocks.runtime.report import GraphRecord, summarise
 from hotblocks.runtime.session import Session
 from hotblocks.runtime.training import needs_gradients
+from hotblocks.weights.streamed import StreamedTensor
 
 _FIX = "Undo that, export again, or leave the bundle out"
 
@@ -54,11 +58,14 @@ class Serving:
     def __init__(self, bundle: Bundle, key: str, model: nn.Module) -> None:
         self.bundle, self.key, self.model = bundle, key, model
         self.notices: list[str] = []
+        self.aside: str | None = None  # why the model runs its own code for now
+        self.vetting: Vetting | None = None
         self._facts = bundle.manifest["models"][key]
         self._masks, self._limits = dict(self._facts["masks"]), dict(self._facts["limits"])
         self._lock = threading.Lock()
         self._known: Identity | None = None
-        self._sentry: Sentry | None = None
+        self._exported_private: dict[str, str] = {}
+        self._sentries: dict[str, Sentry] = {}
         self._device: torch.device | None = None
         self._graphs: dict[str, list[LoadedGraph]] = {}
         self._functions: dict[tuple[str, LoadedGraph], _torch.Function] = {}
@@ -67,9 +74,29 @@ class Serving:
     def __reduce__(self) -> tuple[Any, ...]:
         return Serving, (self.bundle, self.key, self.model)
 
+    def admit(self, device: torch.device, dtype: torch.dtype | None, *, strict: bool) -> None:
+        """Refuse a model that would not be the bundle's once it is placed. This changes nothing in it."""
+        cast = set(map(id, weights_to_cast(self.model, dtype)))
+
+        def placed(tensor: Tensor) -> Tensor:
+            values = tensor.read() if isinstance(tensor, StreamedTensor) else tensor
+            return values.detach().to(dtype) if id(tensor) in cast else values
+
+        with self._lock, self.bundle.reading():
+            if forwards.is_replaced(self.model):
+                raise self._replaced()
+            self._refuse(identity.obstacle(self.model, may_stream=True) or self._difference_from_export(placed))
+            self._refuse(self.aside if strict else None)
+            self._load(device)
+
     def install(self, session: Session) -> None:
+        """Once it has been admitted and placed."""
         self.place()
+        self._sentries = self._new_sentries()
         session.bundled = self._records
+        if self.aside:
+            self.stand_aside()
+            return
         for note in (f"{session.name} runs from the bundle {self.bundle.folder}.", *self._facts["notes"]):
             session.note(note)
         for notice in self.notices:
@@ -78,29 +105,35 @@ class Serving:
     def place(self) -> None:
         for path in dict.fromkeys(("", *self._graphs)):
             if not forwards.put_innermost(_Served(self.model.get_submodule(path), path, self)):
-                raise self.bundle.refusal(f"the `forward` of {self.key} was replaced by other code. {_FIX}")
+                raise self._replaced()
 
-    def verify(self) -> None:
-        """Reads the weights the first time, and again only if they may have changed."""
+    def stand_aside(self) -> None:
+        session = session_of(self.model)
+        if session is None:
+            self._refuse(self.aside)
+        else:
+            reason = f"the bundle {self.bundle.folder} is not used, since {self.aside}"
+            session.fall_back(session.name, type(self.model).__name__, reason)
+
+    def verify(self, path: str = "") -> None:
+        """Before a call of the layer at `path`. It reads the weights the first time, and if they may have changed."""
+        self._refuse(identity.mode_obstacle())
         with self._lock:
-            old = self._sentry
-            if old is not None and not old.is_alarmed():
+            old = self._sentries
+            if old and not (path in old and old[path].is_alarmed()):
                 return
             with self.bundle.reading():
-                served = {path for graph in self._facts["graphs"] for path in graph["serves"]}
-                keeps_weights = old is not None and old.has_same_weights()
-                if reason := identity.obstacle(self.model) or self._difference(keeps_weights):
-                    raise self.bundle.refusal(f"in {self.key}, {reason}")
-                sentry = Sentry([self.model.get_submodule(path) for path in sorted(served)])
-                if old is not None and old.code.digest != sentry.code.digest:
+                keeps_weights = bool(old) and all(sentry.has_same_weights() for sentry in old.values())
+                self._refuse(identity.obstacle(self.model) or self._difference(keeps_weights))
+                new = self._new_sentries()
+                if any(sentry.code.digest != new[at].code.digest for at, sentry in old.items()):
                     raise self.bundle.refusal(f"the code of {self.key} has been changed since it was loaded. {_FIX}")
                 if not keeps_weights:
                     self._functions = {}
                     self._load(survey.main_weight({"": self.model}).device)
-            self._sentry = sentry
+            self._sentries = new
 
     def enter(self, arguments: Arguments) -> Arguments:
-        self.verify()
         arguments = with_masks(arguments, self._masks)
         for name, tensor in tensors(arguments).items():
             for axis, (size, limit) in enumerate(zip(tensor.shape, self._limits.get(name, ()), strict=False)):
@@ -126,7 +159,14 @@ class Serving:
             except ValueError as error:
                 raise self.bundle.damage(f"its manifest makes no sense ({first_line(error)})") from error
             with torch.autocast(inputs[0].device.type, enabled=False):
-                return graph.result(module, arguments, function(inputs))
+                outputs = function(inputs)
+                try:
+                    if self.vetting:
+                        self.vetting.check(path, graph, module, arguments, outputs)
+                except CannotCompileError as error:
+                    where = f"{self.key}.{path}".rstrip(".")
+                    raise self.bundle.refusal(f"in {where}, {error}. {_FIX}") from error
+            return graph.result(module, arguments, outputs)
         if misfit is not None:
             raise self._misfit(str(misfit))
         return call(module, arguments)  # the layers round the blocks
@@ -135,37 +175,78 @@ class Serving:
         ranges = describe(self.bundle.manifest["ranges"])
         return self.bundle.refusal(f"for {self.key}, {how}. It serves {ranges}. Change the call, or export again")
 
-    def _difference(self, keeps_weights: bool) -> str | None:
-        dtype = dtype_name(survey.main_weight({"": self.model}).dtype)
+    def _refuse(self, reason: str | None) -> None:
+        if reason:
+            raise self.bundle.refusal(f"in {self.key}, {reason}")
+
+    def _replaced(self) -> HotblocksError:
+        return self.bundle.refusal(f"the `forward` of {self.key} was replaced by other code. {_FIX}")
+
+    def _new_sentries(self) -> dict[str, Sentry]:
+        served = {path for graph in self._facts["graphs"] for path in graph["serves"]}
+        return {path: Sentry(self.model.get_submodule(path)) for path in sorted(served)}
+
+    def _other_dtype(self, placed: Callable[[Tensor], Tensor]) -> str | None:
+        dtype = dtype_name(placed(survey.main_weight({"": self.model})).dtype)
         if dtype != self._facts["dtype"]:
             return f"the weights are in {dtype}, and it was made for {self._facts['dtype']}. Use that dtype"
-        if self._known is None:
-            now = Identity(self.model)
-            reason = self._difference_from_export(now.to_json())
-            self._known = None if reason else now
-        else:
-            weights = self._known.weights if keeps_weights else Identity(self.model).weights
-            reason = identity.other_settings(self._known.settings, identity.settings_of(self.model))
-            reason = reason or identity.other_weights(self._known.weights, weights)
-        return reason and f"{reason}. {_FIX}"
+        return None
 
-    def _difference_from_export(self, now: dict[str, Any]) -> str | None:
-        then = json.loads(self.bundle.path(self._facts["identity"]).read_bytes())
-        before, after = then["settings"], now["settings"]
-        made_with, installed = self.bundle.manifest["made_with"], machine.versions(self.bundle.manifest["backend"])
+    def _difference(self, keeps_weights: bool) -> str | None:
+        if self._known is None:
+            return self._difference_from_export(_as_it_is)
+        if reason := self._other_dtype(_as_it_is):
+            return reason
+        then, now = self._known.attributes, Attributes(self.model)
+        private = now.that_code_reads(now.private)
+        is_as_exported = self.aside and private == self._exported_private
+        reason = (
+            identity.other_settings(then.settings, now.settings)
+            or identity.other_settings(then.objects, now.objects)
+            or (None if is_as_exported else identity.other_settings(now.that_code_reads(then.private), private))
+            or (None if keeps_weights else identity.other_weights(self._known.weights, Identity(self.model).weights))
+        )
+        if reason:
+            return f"{reason}. {_FIX}"
+        if is_as_exported:
+            self.aside, self._known.attributes = None, now
+        if self.vetting or now.is_foreign:  # What it has vouched for may be gone.
+            self.vetting = Vetting(self._facts, self.bundle.manifest["backend"], every_call=now.is_foreign)
+        return None
+
+    def _difference_from_export(self, placed: Callable[[Tensor], Tensor]) -> str | None:
+        if reason := self._other_dtype(placed):
+            return reason
+        known, backend = Identity(self.model, placed), self.bundle.manifest["backend"]
+        then, now = json.loads(self.bundle.path(self._facts["identity"]).read_bytes()), known.to_json()
+        # The first release's bundles have only the settings.
+        pairs = {kind: (then.get(kind, now[kind]), now[kind]) for kind in ("settings", "objects", "private")}
+        pairs["private"] = tuple(map(known.attributes.that_code_reads, pairs["private"]))  # type: ignore[assignment]
+        made_with, installed = self.bundle.manifest["made_with"], machine.versions(backend)
         # Releases add and drop attributes, so between two of them only those that both have can be compared.
         if newer := [name for name in ("torch", "diffusers") if made_with[name] != installed[name]]:
-            if unshared := sorted({name.rpartition(".")[2] for name in before.keys() ^ after.keys()}):
+            unshared = {name.rpartition(".")[2] for one, other in pairs.values() for name in one.keys() ^ other.keys()}
+            if unshared:
                 self.notices.append(
-                    f"The bundle was made with {newer[0]} {made_with[newer[0]]}, and runs {self.key} as it was then. "
-                    f"These settings cannot be compared, and so have no effect on it: {', '.join(unshared)}."
+                    f"The bundle was made with {newer[0]} {made_with[newer[0]]}. These settings of {self.key} cannot "
+                    f"be compared, so its first call is checked against eager: {', '.join(sorted(unshared))}."
                 )
-            before, after = ({name: each[name] for name in before if name in after} for each in (before, after))
-        return (
+            pairs = {kind: _in_both(*pair) for kind, pair in pairs.items()}
+        reason = (
             identity.other_weights(then["weights"], now["weights"])
-            or identity.other_settings(before, after)
+            or identity.other_settings(*pairs["settings"])
+            or identity.other_settings(*pairs["objects"])
             or identity.other_computed(then.get("computed", {}), now["computed"])
         )
+        if reason:
+            return f"{reason}. {_FIX}"
+        self._known, self._exported_private = known, pairs["private"][0]
+        # A private attribute may be no more than a note, which is no reason to stop a program.
+        self.aside = (reason := identity.other_settings(*pairs["private"])) and f"{reason}. {_FIX}"
+        is_settled = then.get("foreign") is False and then["computed_exactly"] == now["computed_exactly"] and not newer
+        if now["foreign"] or not is_settled:
+            self.vetting = Vetting(self._facts, backend, every_call=now["foreign"])
+        return None
 
     def _load(self, device: torch.device) -> None:
         if device == self._device:
@@ -203,8 +284,17 @@ class Serving:
             raise self.bundle.refusal(f"{runtime} {now} cannot load it ({cause}){made}") from error
 
 
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _in_both(one: dict[str, str], other: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    names = [name for name in one if name in other]
+    return {name: one[name] for name in names}, {name: other[name] for name in names}
+
+
 class _Served(forwards.StandIn):
-    """The model's own stand-in, at the empty path, checks each call."""
+    """The model's own stand-in is at the empty path, and checks the call's sizes."""
 
     def __init__(self, module: nn.Module, path: str, serving: Serving) -> None:
         self.module, self._path, self._serving = module, path, serving
@@ -218,6 +308,10 @@ class _Served(forwards.StandIn):
         arguments = by_name(self.module, args, kwargs)
         if needs_gradients(self.module, args, kwargs):
             raise self._serving.bundle.refusal("it has no backward pass. Use torch.no_grad(), or leave it out")
+        self._serving.verify(self._path)
+        if self._serving.aside:
+            self._serving.stand_aside()
+            return call(self.module, arguments)
         if not self._path:
             arguments = self._serving.enter(arguments)
         return self._serving.run(self._path, self.module, arguments)

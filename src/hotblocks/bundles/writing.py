@@ -132,21 +132,25 @@ def _ways(subject: Subject) -> list[Callable[[], list[dict[str, Any]]]]:
 
 def _errors(draft: Bundle, subject: Subject, model: nn.Module) -> list[float]:
     """From the files, by the path that users' calls take."""
-    samples, errors = subject.samples, list[float]()
+    samples, errors, digests = subject.samples, list[float](), dict[str, str]()
     is_fixed = all(least == most for least, most in draft.manifest["ranges"].values())
     serving = Serving(draft, subject.name, plain_copy(model))
     for sample, eager in list(zip((samples.small, samples.usual), subject.expected, strict=True))[is_fixed:]:
         try:
+            serving.verify()
             if not errors:
-                serving.verify()
                 serving.place()
             got = tensors(serving.run("", serving.model, serving.enter(mapped(own_copy, sample))))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            if isinstance(error, HotblocksError) and isinstance(error.__cause__, CannotCompileError):
+                raise CannotCompileError(str(error.__cause__)) from error
             reason = str(error).partition("cannot be used: ")[2].rstrip(".") or first_line(error)
             raise CannotCompileError(f"its graph does not run: {reason}") from error
         errors.append(checked_error(got, eager, subject.model, sample))
+        digests |= serving.vetting.digests if serving.vetting else {}
+    draft.manifest["models"][subject.name]["transcripts"] = digests
     return errors
 
 

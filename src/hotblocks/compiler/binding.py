@@ -3,57 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import is_
+from operator import attrgetter, is_
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hotblocks import _torch
 from hotblocks._torch import Function
+from hotblocks.checksums import SEALS
 from hotblocks.compiler.backends.engines import Weightless
 from hotblocks.compiler.call import as_real
 from hotblocks.compiler.reasons import why_failed
 from hotblocks.errors import CannotCompileError, is_out_of_memory
 
-_SAMPLE_BYTES = 64
+_LAYOUT = attrgetter("dtype", "shape")
 
 
 class WeightWatch:
-    """Notices other weights, or writes to these.
-
-    A write through `.data`, which is how peft fuses a LoRA, leaves no trace but the values. Reading them all would
-    cost as much as a step, so only the start, middle and end of each weight are compared.
-    """
+    """Notices other weights, or any write to these. It reads only those that torch cannot vouch for."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._weights = list(weights)
         self._counted = [weight for weight in weights if not weight.is_inference()]
-        self._marks = self._read_marks()
-        windows = [window for weight in weights for window in _windows(weight)]
-        # Joining views of host memory takes a tenth of the time of `torch.cat`.
-        self._on_host = [window.numpy().data for window in windows if window.is_cpu]
-        self._on_device = [window for window in windows if not window.is_cpu]
-        self._values = self._read_values()
+        self._classes, self._marks = list(map(type, weights)), self._read_marks()
+        self._sealed_at: int | None = None  # the count of seals when each of these last had one
+        self._checksums = list(map(SEALS.checksum, weights))
 
     def holds_for(self, weights: Sequence[Tensor]) -> bool:
         is_same = len(weights) == len(self._weights) and all(map(is_, weights, self._weights))
-        return is_same and self._read_marks() == self._marks and self._read_values() == self._values
+        if not is_same or list(map(type, weights)) != self._classes or self._read_marks() != self._marks:
+            return False
+        if all(map(_torch.is_marked_unwritten, weights)) and self._sealed_at == SEALS.count:
+            return True
+        count = SEALS.count
+        if list(map(SEALS.checksum, weights)) != self._checksums:
+            return False
+        self._sealed_at = count if all(map(SEALS.cover, weights)) else None
+        return True
 
-    def _read_marks(self) -> tuple[list[int], list[int]]:
-        return list(map(Tensor.data_ptr, self._weights)), _torch.write_counts(self._counted)
-
-    def _read_values(self) -> bytes:
-        fetched = [torch.cat(self._on_device).cpu().numpy().data] if self._on_device else []
-        return b"".join(self._on_host + fetched)
-
-
-def _windows(weight: Tensor) -> list[Tensor]:
-    """Views of its bytes. They keep the memory alive, so that no other tensor can turn up at its address."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    memory = weight.detach().as_strided([span if weight.numel() else 0], [1]).view(torch.uint8)
-    if weight.ndim < 2:
-        return [memory[:_SAMPLE_BYTES]]
-    return [memory[start:][:_SAMPLE_BYTES] for start in (0, len(memory) // 2, -_SAMPLE_BYTES)]
+    def _read_marks(self) -> list[list[Any]]:
+        reads = _torch.address, Tensor.storage_offset, Tensor.stride, _LAYOUT
+        return [_torch.write_counts(self._counted), *(list(map(read, self._weights)) for read in reads)]
 
 
 class Binding:
@@ -64,7 +55,7 @@ class Binding:
         self._watch = WeightWatch([weights[at] for at in held])
         device = (*weights, *inputs)[0].device
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            self._function: Function = graph.bind([*map(as_real, weights), *inputs], held)
+            self._function: Function = graph.bind([*map(as_real, map(_torch.unowned, weights)), *inputs], held)
 
     def holds_for(self, weights: list[Tensor], held: list[int]) -> bool:
         return held == self._held and self._watch.holds_for([weights[at] for at in held] if self._free else weights)

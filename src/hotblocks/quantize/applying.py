@@ -17,6 +17,7 @@ from hotblocks.errors import HotblocksError
 from hotblocks.options import Options
 from hotblocks.quantize import formats, fusing, torchao_weights
 from hotblocks.quantize.layers import QUANTIZED_CLASS, Quantized, become_quantized, is_quantized, plain
+from hotblocks.quantize.originals import Originals
 from hotblocks.weights.heap import give_back_freed_memory
 from hotblocks.weights.streamed import StreamedTensor, entries
 
@@ -67,14 +68,18 @@ def future_sizes(model: nn.Module, form: str, dtype: torch.dtype | None) -> dict
 
 def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torch.device, *, streams: bool) -> None:
     """A layer at a time, so a weight that is still in its file is read for just that long."""
+    originals, paths = Originals(), {layer: path for path, layer in model.named_modules()}
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         for layer in _candidates(model, form):
-            parts = formats.encode(form, plain(layer.weight).flatten(1), dtype or layer.weight.dtype, device)
+            weight = layer.weight
+            parts = formats.encode(form, plain(weight).flatten(1), dtype or weight.dtype, device)
             become_quantized(
                 layer, form, *(StreamedTensor.holding(part, device) if streams else part for part in parts)
             )
+            originals.retire(f"{paths[layer]}.weight".lstrip("."), weight, layer.weight)
             if parts[0].nbytes >= _LARGE_LAYER_BYTES:
                 give_back_freed_memory()
+    originals.watch(model)
     fusing.install(model)
 
 

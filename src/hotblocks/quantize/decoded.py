@@ -13,7 +13,8 @@ from torch import Tensor
 from hotblocks import _torch
 from hotblocks.errors import HotblocksError
 from hotblocks.quantize import formats
-from hotblocks.weights.streamed import Cell, StreamedTensor
+from hotblocks.weights.cells import Cell
+from hotblocks.weights.streamed import StreamedTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,8 @@ class Decoding:
         target.copy_(values.flatten()[skipped:][: len(target)])
 
     def tensor(self) -> Tensor:
-        return QuantizedWeight(Cell(self), torch.empty(self.shape, dtype=self.dtype, device="meta"), self.codes.device)
+        layout = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        return QuantizedWeight(Cell(self, refuse_write), layout, self.codes.device)
 
 
 class QuantizedWeight(StreamedTensor):

@@ -19,6 +19,8 @@ from hotblocks.weights.units import Unit
 if TYPE_CHECKING:
     from hotblocks.runtime.pager import Pager
 
+_LIBRARIES = frozenset({"torch", "diffusers", "transformers", "peft", "hotblocks"})
+
 
 class Gate(StandIn):
     """An entrance is where a model is called from outside. It may have weights to fetch as well."""
@@ -70,7 +72,26 @@ class Gate(StandIn):
             return self._uncompiled(
                 "its weights stream, slowly, while gradients are on. Use torch.no_grad()", args, kwargs
             )
-        return self.pager.run(self.module, work)
+
+        def watched_work(offset: int) -> Any:
+            result = work(offset)
+            if self._may_have_written_unseen():
+                self.pager.keep_uncounted_writes(self.module)
+            return result
+
+        return self.pager.run(self.module, watched_work)
+
+    def _may_have_written_unseen(self) -> bool:
+        """Graphs and the libraries' own layers do not write through `.data`. Other code that runs eager might."""
+        if isinstance(runner := self.inner, Runner) and not runner.session.has_run_eager(runner.name):
+            return False
+        return any(_torch.global_hook_tables()) or any(map(self._brings_other_code, self.module.modules()))
+
+    def _brings_other_code(self, layer: nn.Module) -> bool:
+        if layer is not self.module and ("forward" in vars(layer) or any(_torch.hook_tables(layer))):
+            return True
+        owners = layer, vars(layer).get("processor", layer)
+        return any(type(owner).__module__.partition(".")[0] not in _LIBRARIES for owner in owners)
 
     def _uncompiled(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(runner := self.inner, Runner):

@@ -22,6 +22,7 @@ from hotblocks.runtime.install import place_runners, session_of
 from hotblocks.runtime.runner import Runner
 from hotblocks.weights import housing, streamed
 from hotblocks.weights.arena import Arena
+from hotblocks.weights.cells import Cell
 from hotblocks.weights.links import Link, open_link
 from hotblocks.weights.units import Unit, find_groups
 
@@ -115,7 +116,7 @@ class Pager:
         for model in paged.values():
             housing.move_out(model, device)
         for name, model in self._components.items():
-            housing.move_in(model, only_fixed=name in paged)
+            housing.move_in(model, only_fixed=name in paged, streaming=paged.values())
             forwards.remove(model, Gate)
             session = session_of(model)
             assert session is not None
@@ -177,7 +178,12 @@ class Pager:
     def run(self, module: nn.Module, work: Callable[[int], Any]) -> Any:
         return self._run(module, self._keys[module], work)
 
-    def _lend(self, cells: Collection[streamed.Cell], operation: streamed.Operation) -> Any:
+    def keep_uncounted_writes(self, module: nn.Module) -> None:
+        assert self._arena is not None
+        for key in self._keys[module]:
+            self._arena.keep_uncounted_writes(key)
+
+    def _lend(self, cells: Collection[Cell], operation: streamed.Operation) -> Any:
         """For a model that uses a block's layer from outside the block, as DiT does."""
         with self.lock:
             arena = self._arena
@@ -252,5 +258,5 @@ def _state(model: nn.Module) -> list[Any]:
     for module in model.modules():
         attributes = vars(module)
         state.append((id(module), "_hf_hook" in attributes, *getattr(attributes.get("_diffusers_hook"), "hooks", ())))
-        state += [(id(weight), weight.dtype, weight.device) for weight in module.parameters(recurse=False)]
+        state += [(id(each), type(each), each.dtype, each.device) for each in module.parameters(recurse=False)]
     return state

@@ -14,9 +14,9 @@ from torch import Tensor
 from hotblocks._torch import pytree
 from hotblocks.plan import Plan, UnitKey
 from hotblocks.plan.schedule import Schedule
+from hotblocks.weights.cells import Cell
 from hotblocks.weights.links import Link
 from hotblocks.weights.sources import Source
-from hotblocks.weights.streamed import Cell
 from hotblocks.weights.streams import Mark
 from hotblocks.weights.units import Unit
 
@@ -58,9 +58,14 @@ class Arena:
             raise
         return self._owned(result)
 
+    def keep_uncounted_writes(self, key: UnitKey) -> None:
+        """While the unit runs."""
+        unit = self.units[key]
+        unit.keep_uncounted_writes(self._part(self._schedule.offsets[key], unit), self._arrivals[key].sources)
+
     def owner_of(self, cells: Collection[Cell]) -> UnitKey | None:
         for key, unit in self.units.items():
-            if {weight.cell for weight in unit.weights}.issuperset(cells) and unit.is_intact():
+            if {vars(weight).get("cell") for weight in unit.weights}.issuperset(cells) and unit.is_intact():
                 return key
         return None
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+
 import torch
 from torch import Tensor, nn
 
+from hotblocks.checksums import byte_range
 from hotblocks.errors import HotblocksError
-from hotblocks.weights.streamed import StreamedTensor, replace
+from hotblocks.weights import cells, sharing
+from hotblocks.weights.streamed import StreamedTensor, become, entries, like, replace
 from hotblocks.weights.units import find_groups
 
 
@@ -20,23 +24,48 @@ def move_out(model: nn.Module, device: torch.device) -> None:
                 f"{type(model).__name__} has weights on the meta device, with no values. Load them first."
             )
         is_due = id(weight) in moving and not (isinstance(weight, StreamedTensor) and weight.is_whole())
-        return StreamedTensor.holding(weight, device) if is_due else None
+        shares = is_due and not isinstance(weight, StreamedTensor) and sharing.holders(weight) > 1
+        return StreamedTensor.holding(weight, device, shares=shares) if is_due else None
 
-    replace(model, streamed)
+    _convert(model, streamed)
+    cells.settle_all()
 
 
-def move_in(model: nn.Module, *, only_fixed: bool = False) -> None:
-    """Make each weight a plain one, or each that cannot stream."""
+def move_in(model: nn.Module, *, only_fixed: bool = False, streaming: Collection[nn.Module] = ()) -> None:
+    """Make each weight a plain one, or each that cannot stream. The models that are `streaming` keep theirs."""
     moving = _moving(model) if only_fixed else set()
+    theirs = {key for other in streaming if other is not model for key in _moving(other)} - moving
 
     def plain(weight: Tensor) -> Tensor | None:
-        return weight.read() if isinstance(weight, StreamedTensor) and id(weight) not in moving else None
+        return weight.moved_in() if isinstance(weight, StreamedTensor) and id(weight) not in moving else None
 
-    replace(model, plain)
+    replace(model, lambda weight: plain(weight) if id(weight) in theirs else None)
+    _convert(model, plain)
+
+
+def unmap(model: nn.Module) -> None:
+    """Read in the weights that are mapped from a file, since torch notices writes only to memory that it allocated."""
+    mappings = sharing.private_file_mappings()
+    with torch.inference_mode(False):
+        for _, _, weight in entries(model):
+            is_free = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided and weight.is_cpu
+            if is_free and not weight.is_inference() and sharing.holders(weight) == 1:
+                start, _ = byte_range(weight)
+                if any(start in mapping for mapping in mappings):
+                    weight.data = weight.data.clone()
 
 
 def has_streamed_weights(model: nn.Module) -> bool:
     return any(isinstance(weight, StreamedTensor) for weight in (*model.parameters(), *model.buffers()))
+
+
+def _convert(model: nn.Module, make: Callable[[Tensor], Tensor | None]) -> None:
+    """Each weight becomes what `make` returns, if anything. A failure changes nothing."""
+    with torch.inference_mode(False), torch.no_grad():
+        distinct = {id(weight): weight for _, _, weight in entries(model)}.values()
+        made = [(old, like(old, new)) for old in distinct if (new := make(old)) is not None]
+        for old, new in made:
+            become(old, new)
 
 
 def _moving(model: nn.Module) -> set[int]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,15 +13,8 @@ from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.errors import HotblocksError
 from hotblocks.weights import sources, spill
+from hotblocks.weights.cells import Cell
 from hotblocks.weights.sources import Source
-
-
-@dataclass(eq=False)
-class Cell:
-    """Stands for a storage: a weight and its views share one. A write gives it another source."""
-
-    source: Source
-
 
 Operation = Callable[[Mapping[Cell, Tensor]], Any]
 
@@ -37,13 +28,13 @@ class _Reads(threading.local):
 
 
 READS = _Reads()
-_SNAPSHOTS: weakref.WeakValueDictionary[Source, Tensor] = weakref.WeakValueDictionary()
+_OWN_ATTRIBUTES = ("cell", "on_move", "_lent", "_is_param")
 
 
 class StreamedTensor(Tensor):
     """Has its weight's shape, dtype and device, and no memory.
 
-    An operation on it reads the values for just that operation, and a write, even through `.data` or a view, is kept.
+    An operation on it reads the values for just that operation, and a write is kept, even through a view or numpy.
     So all that people do to a model's weights stays right. Blocks do not take this slow way: see `Unit`.
     """
 
@@ -63,19 +54,27 @@ class StreamedTensor(Tensor):
         return cls(Cell(source), torch.empty(shape, dtype=source.dtype, device="meta"), torch.device("cpu"))
 
     @classmethod
-    def holding(cls, tensor: Tensor, device: torch.device) -> StreamedTensor:
-        """One with the values and strides of another tensor, for a model that computes on `device`."""
+    def holding(cls, tensor: Tensor, device: torch.device, *, shares: bool = False) -> StreamedTensor:
+        """One with the values and strides of another tensor, for a model that computes on `device`.
+
+        If it `shares`, it stays one with that tensor's memory for as long as anything else holds that.
+        """
         if isinstance(tensor, StreamedTensor):
             if tensor.is_whole():
                 return cls(tensor.cell, tensor._layout(), device)
-            tensor = tensor.read()
+            tensor, shares = tensor.read(), False
         layout = torch.empty_like(tensor, device="meta")
         dense = tensor.detach() if layout.stride() == tensor.stride() else tensor.detach().clone()
-        return cls(Cell(spill.keep(flat(dense), device)), layout, device)
+        cell = Cell.sharing(flat(dense), device) if shares else Cell(spill.keep(flat(dense), device))
+        return cls(cell, layout, device)
 
     def read(self) -> Tensor:
         """A plain copy."""
-        return self._within(sources.read(self.cell.source).to(self.device))
+        return self._within(self.cell.read(self.device))
+
+    def moved_in(self) -> Tensor:
+        """A plain tensor to take its place, which its views go on reading and writing."""
+        return _torch.alias(self._within(self.cell.move_in(self.device)))
 
     def is_whole(self) -> bool:
         """Whether it is all of its source, each element once."""
@@ -99,7 +98,7 @@ class StreamedTensor(Tensor):
             if device is not None and device.type == "meta":
                 return layout
             if layout.stride() == first.stride() and not kwargs.get("pin_memory"):
-                cell = Cell(sources.converted(first.cell.source, layout.dtype))
+                cell = Cell(sources.converted(first.cell.current(), layout.dtype))
                 return cls(cell, layout, torch.empty(0, device=device or first.device).device)
         return _run_on_values(operator, args, kwargs)
 
@@ -109,8 +108,7 @@ class StreamedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        # The caller may go on to change its tensor, which must not reach some copies of the values and not others.
-        held = StreamedTensor.holding(value if isinstance(value, StreamedTensor) else value.clone(), value.device)
+        held = StreamedTensor.holding(value, value.device, shares=True)
         if self.on_move and held.device != self.device:
             self.on_move()
         Tensor.data.__set__(self, held)  # type: ignore[attr-defined]
@@ -119,13 +117,27 @@ class StreamedTensor(Tensor):
     # These look at memory without an operation. Saving does, on the views that `state_dict` returns.
 
     def data_ptr(self) -> int:
-        return 0 if isinstance(self, nn.Parameter) else self._snapshot().data_ptr()
+        return 0 if isinstance(self, nn.Parameter) else self._kept_memory().data_ptr()
 
     def untyped_storage(self) -> Any:
-        return super().untyped_storage() if isinstance(self, nn.Parameter) else self._snapshot().untyped_storage()
+        return super().untyped_storage() if isinstance(self, nn.Parameter) else self._kept_memory().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.read().numpy(force=force)
+        if self.device.type != "cpu":
+            return self.read().numpy(force=force)
+        array = self._memory().numpy()
+        if self.cell.refuse_write:
+            array.flags.writeable = False
+        return array
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        if self.device.type != "cpu" or self.cell.refuse_write:
+            raise BufferError("A streamed or quantised weight has no memory on its device to share. Use its .clone().")
+        return self._memory().__dlpack__(**keywords)
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        raise AttributeError("A streamed or quantised weight has no memory on its device to share. Use its .clone().")
 
     def tolist(self) -> Any:
         return self.read().tolist()
@@ -134,21 +146,22 @@ class StreamedTensor(Tensor):
         return f"StreamedTensor({self.read()!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        cell = memo.setdefault(id(self.cell), Cell(self.cell.source))
+        cell = memo.setdefault(id(self.cell), Cell(self.cell.current()))
         return like(self, StreamedTensor(cell, self._layout(), self.device))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A state_dict's values are saved from the host, since the device cannot hold them all.
-        values = self.read() if isinstance(self, nn.Parameter) else self._within(sources.read(self.cell.source))
+        values = self.read() if isinstance(self, nn.Parameter) else self._within(self.cell.read(torch.device("cpu")))
         return like(self, values).__reduce_ex__(protocol)
 
-    def _snapshot(self) -> Tensor:
-        """A copy on the host that lives as long as this view does, and that the weight's other views share."""
-        source = self.cell.source
-        self._flat = _SNAPSHOTS.get(source)
-        if self._flat is None:
-            self._flat = _SNAPSHOTS[source] = sources.read(source)
-        return self._within(self._flat)
+    def _memory(self) -> Tensor:
+        """The values on the host, shared with the weight's other views."""
+        return self._within(self.cell.lend(self.device))
+
+    def _kept_memory(self) -> Tensor:
+        """For as long as this view lives, since an address holds nothing."""
+        self._lent = self._memory()
+        return self._lent
 
     def _layout(self) -> Tensor:
         source = self.cell.source
@@ -168,14 +181,16 @@ def _run_on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given, named = pytree.tree_map_only(StreamedTensor, lambda tensor: plain[id(tensor)], (args, kwargs))
         return pytree.tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), operator(*given, **named))
 
+    for refuse_write in filter(None, (tensor.cell.refuse_write for tensor in written)):
+        refuse_write()
     devices = {tensor.cell: tensor.device for tensor in streamed}
     if READS.lender and not written and (result := READS.lender(devices.keys(), run)) is not NotImplemented:
         return result
-    flats = {cell: sources.read(cell.source).to(device) for cell, device in devices.items()}
+    flats = {cell: cell.read(device) for cell, device in devices.items()}
     READS.largest = max(READS.largest, sum(values.nbytes for values in flats.values()))
     result = run(flats)
     for tensor in written:
-        tensor.cell.source = spill.keep(flats[tensor.cell], tensor.device)
+        tensor.cell.write(flats[tensor.cell], tensor.device)
     return result
 
 
@@ -187,6 +202,14 @@ def flat(dense: Tensor) -> Tensor:
 def like(old: Tensor, new: Tensor) -> Tensor:
     """`new`, as a parameter if `old` is one."""
     return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+
+
+def become(old: Tensor, new: Tensor) -> None:
+    """Turn `old` into `new`, so that whoever holds it has the model's weight still. `new` is used up."""
+    _torch.swap(old, new)
+    for name in _OWN_ATTRIBUTES:
+        vars(old).pop(name, None)
+    vars(old).update(vars(new))
 
 
 def entries(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:

@@ -7,15 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from hotblocks import _torch, survey
+from hotblocks.checksums import checksum
 from hotblocks.plan import Sizes
-from hotblocks.weights import spill
-from hotblocks.weights.sources import Source
-from hotblocks.weights.streamed import Cell, StreamedTensor, flat
+from hotblocks.weights.cells import Cell
+from hotblocks.weights.sources import Source, read
+from hotblocks.weights.streamed import StreamedTensor, flat
+
+_CHECKSUMS: WeakKeyDictionary[Source, bytes] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Unit:
 
     def sources(self) -> list[Source]:
         """Sources compare by identity, so the list is equal to an earlier one until a weight is written to."""
-        return [weight.cell.source for weight in self.weights]
+        return [weight.cell.current() for weight in self.weights]
 
     def parts(self, buffer: Tensor, sources: Sequence[Source]) -> Iterator[tuple[Source, Tensor]]:
         """Each source, with its part of a buffer of this unit's bytes."""
@@ -115,6 +119,14 @@ class Unit:
     def values_in(self, buffer: Tensor) -> dict[Cell, Tensor]:
         views = zip(self.weights, self._views_of(buffer), strict=True)
         return {weight.cell: flat(view) for weight, view in views}
+
+    def keep_uncounted_writes(self, buffer: Tensor, sources: Sequence[Source]) -> None:
+        """Those through `.data` or numpy, to what was fetched from `sources`. Finding them takes reading it all."""
+        for weight, view, source in zip(self.weights, self._views_of(buffer), sources, strict=True):
+            if source not in _CHECKSUMS:
+                _CHECKSUMS[source] = checksum(read(source))
+            if checksum(view) != _CHECKSUMS[source]:
+                weight.cell.write(flat(view).clone(), view.device)
 
     def put_back(self) -> None:
         """Let go of the arena. Even the end of `held_in` can be interrupted."""
@@ -142,7 +154,7 @@ class Unit:
     def _keep_writes(self, views: Sequence[Tensor], writes: Sequence[int]) -> None:
         for weight, view, before, now in zip(self.weights, views, writes, _torch.write_counts(views), strict=True):
             if now != before:
-                weight.cell.source = spill.keep(flat(view).clone(), view.device)
+                weight.cell.write(flat(view).clone(), view.device)
 
     def _current_layouts(self) -> list[tuple[Any, ...]]:
-        return [(weight.dtype, weight.device, weight.shape, weight.stride()) for weight in self.weights]
+        return [(type(each), each.dtype, each.device, each.shape, each.stride()) for each in self.weights]

@@ -1,0 +1,79 @@
+"""Memory of a weight that other code can write to unseen: through a view, a numpy array or a storage."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hotblocks import _torch
+from hotblocks.checksums import byte_range, checksum
+
+
+def holders(tensor: Tensor) -> int:
+    """How many things can reach its memory, itself among them."""
+    return _torch.memory_holders(tensor) + _storage_references(tensor) - _IDLE_REFERENCES
+
+
+def _storage_references(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+_IDLE_REFERENCES = _storage_references(torch.empty(1, device="cpu"))
+
+
+def private_file_mappings() -> list[range]:
+    """The addresses at which this process has files that a write does not reach, where the system tells."""
+    try:
+        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
+    except OSError:
+        return []
+    return [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in rows if row[1] == b"rw-p" and int(row[4])]
+
+
+class Shared:
+    """Keeping it costs no memory for as long as someone else holds it too."""
+
+    def __init__(self, memory: Tensor, *, is_known: bool = True) -> None:
+        """Unless `is_known`, it counts as written to already, which saves reading it now."""
+        self.memory = _torch.alias(memory)
+        self._start, self._end = byte_range(memory)
+        self.seen = checksum(memory) if is_known else None
+        self._neighbours = _ON_STORAGE.setdefault(memory.untyped_storage(), weakref.WeakSet())
+        self._neighbours.add(self)
+
+    def is_held(self) -> bool:
+        """Weights that lie side by side in one storage do not hold each other."""
+        if holders(self.memory) > len(self._neighbours):
+            return True
+        return any(other is not self and self._overlaps(other) for other in self._neighbours)
+
+    def lend(self) -> Tensor:
+        return _torch.alias(self.memory)
+
+    def _overlaps(self, other: Shared) -> bool:
+        return other._start < self._end and self._start < other._end
+
+
+_ON_STORAGE: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Shared]] = weakref.WeakKeyDictionary()
+
+
+class Lent(Shared):
+    """A copy that was read for someone. They get it as a storage of its own, whose end can be waited for."""
+
+    def __init__(self, memory: Tensor) -> None:
+        super().__init__(memory)
+        self._storage: weakref.ref[torch.UntypedStorage] | None = None
+
+    def is_held(self) -> bool:
+        return self._storage is not None and self._storage() is not None
+
+    def lend(self) -> Tensor:
+        storage = self._storage() if self._storage else None
+        if storage is None:
+            storage = self.memory.untyped_storage()[:]
+            self._storage = weakref.ref(storage)
+        return self.memory.new_empty(0).set_(storage)
