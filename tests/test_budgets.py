@@ -337,6 +337,17 @@ def test_auto_streams_in_what_is_free_beside_the_activations(saved, monkeypatch)
         hotblocks.load(saved("flux"), device="cpu")
 
 
+def test_auto_gives_each_rank_on_a_cpu_its_part_of_what_is_free(saved, monkeypatch):
+    eager = build("flux")
+    reserve = activations.denoising_bytes(
+        [eager.transformer], activations.Picture(), torch.float32, torch.device("cpu")
+    )
+    have_free(monkeypatch, 4 * (reserve + tight_budget(eager)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    plan = hotblocks.report(hotblocks.load(saved("flux"), device="cpu", dtype="fp32", compile=False)).plan
+    assert plan["weight_bytes"] <= tight_budget(eager) + 1024
+
+
 def test_a_container_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "own").write_text("0::/pod/box\n")
     for folder, limit in (("pod", str(2**30)), ("pod/box", "max")):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -91,9 +92,15 @@ def held_bytes(components: Mapping[str, nn.Module], device: torch.device) -> int
 
 def _room_for_weights(components: Mapping[str, nn.Module], device: torch.device) -> int:
     """What is free, and what these weights take there already."""
-    held = held_bytes(components, device)
+    held, free = held_bytes(components, device), capacity.free_and_total(device)[0]
     if device.type == "cpu":
         # Weights that are mapped from a file, as from_pretrained leaves them, count as free already.
         process = psutil.Process().memory_info()
         held = min(held, process.rss - getattr(process, "shared", 0))
-    return capacity.free_and_total(device)[0] + held
+        free //= _ranks_on_this_machine()
+    return free + held
+
+
+def _ranks_on_this_machine() -> int:
+    text = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return max(int(text), 1) if text.isdecimal() else 1
