@@ -298,6 +298,7 @@ def test_a_lokr_that_diffusers_loads_gives_the_same(layer, no_grad):
 
 def test_control_norms_alone_are_put_in_whole_and_come_out_again():
     pipe, key = fresh("flux"), "diffusion_model.double_blocks.1.img_attn.norm.query_norm.scale"
+    pipe.load_lora_weights({key: torch.full([16], 2.0)}, "earlier")
     pipe.load_lora_weights({key: torch.full([16], 3.0)}, "control")
     pipe.set_adapters("control", 0.5)
     assert pipe.transformer.transformer_blocks[1].attn.norm_q.weight.tolist() == [3.0] * 16

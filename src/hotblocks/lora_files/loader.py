@@ -132,7 +132,7 @@ def _apply(
             deltas.unfuse(model)
     is_ours = bool(shares.changes or shares.left_out) or any(map(deltas.holds, reached.values()))
     with without_offloading(pipe, reached.values()) if is_ours else nullcontext():
-        with deltas.set_aside(reached.values()):
+        with deltas.set_aside(reached.values()), _keeping_first_norms(loadable.get("transformer")):
             if shares.state:
                 kwargs = kwargs | {"adapter_name": adapter_name, "force_download": False}
                 type(pipe).load_lora_weights(pipe, source, **kwargs, **({"hotswap": True} if in_place else {}))
@@ -146,6 +146,15 @@ def _apply(
     for name, model in (touched | replaced).items():
         if not (in_place and name in loadable):
             deltas.activate(model, active)
+
+
+@contextmanager
+def _keeping_first_norms(model: Any) -> Iterator[None]:
+    """Flux's loader notes the norms that it replaces, for unloading. A second LoRA would have it note the first's."""
+    earlier = getattr(model, "_transformer_norm_layers", None)
+    yield
+    if earlier:
+        model._transformer_norm_layers |= earlier
 
 
 def _check_loaded(pipe: Any, loadable: dict[str, nn.Module], shares: Shares, adapter_name: str) -> None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from safetensors import safe_open
+
+from hotblocks.errors import HotblocksWarning, first_line
 
 _LOCATION = ("subfolder", "revision", "cache_dir", "local_files_only", "proxies", "token")
 _PEFT_FILE = "adapter_model."
@@ -22,7 +25,7 @@ class Contents:
 
 def read(source: Any, kwargs: dict[str, Any]) -> Contents:
     """The public `lora_state_dict` converts as it reads, and by then has lost keys and alphas."""
-    from diffusers.loaders.lora_base import LORA_WEIGHT_NAME_SAFE, _best_guess_weight_name, _fetch_state_dict
+    from diffusers.loaders.lora_base import _best_guess_weight_name, _fetch_state_dict
     from diffusers.utils import _get_model_file
 
     if isinstance(source, dict):
@@ -43,21 +46,22 @@ def read(source: Any, kwargs: dict[str, Any]) -> Contents:
         allow_pickle=use_safetensors is None and not is_safetensors,  # or a damaged file would be unpickled
         user_agent={"file_type": "attn_procs_weights", "framework": "pytorch"},
     )
-    if config or not is_safetensors:
+    if config or name is None or not is_safetensors:
         return Contents(state, config, config_is_diffusers=True)
-    name = name or LORA_WEIGHT_NAME_SAFE
     path = _get_model_file(source, weights_name=name, **where)
     config = _alpha_in_header(path)
     if os.path.basename(path).startswith(_PEFT_FILE):  # peft's `save_pretrained` puts the config beside it.
         beside = os.path.join(os.path.dirname(path), "adapter_config.json")
-        try:
-            if not os.path.exists(source):
+        if not os.path.exists(source):
+            try:
                 config_name = name.replace(os.path.basename(path), os.path.basename(beside))
                 beside = _get_model_file(source, weights_name=config_name, **where)
+            except OSError as error:
+                message = f"{source} gives no adapter_config.json ({first_line(error)}), so an alpha there is lost."
+                warnings.warn(message, HotblocksWarning, stacklevel=1)
+        if os.path.isfile(beside):
             with open(beside, encoding="utf-8") as file:
                 config = json.load(file)
-        except OSError:
-            pass  # The file is often passed on alone.
     return Contents(state, config, config_is_diffusers=False)
 
 
