@@ -61,7 +61,7 @@ def obstacle(model: nn.Module, *, may_stream: bool = False) -> str | None:
     if any(_torch.global_hook_tables()):
         return "a forward hook on every module has to run at each call. Remove it"
     for path, layer in list(model.named_modules())[1:]:
-        if "lora_A" in _torch.child_table(layer):
+        if _torch.child_table(layer).keys() & {"lora_A", "lora_deltas"}:
             return f"{path} has a LoRA. Unload it, or export a model into which it was fused and then unloaded"
         if any(_torch.hook_tables(layer)):
             return f"a forward hook on {path} has to run at each call. Remove it"
