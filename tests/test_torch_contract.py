@@ -312,14 +312,14 @@ def test_a_tensor_with_views_can_be_swapped():
     assert len(heard) == 2
 
 
-@contract("_set_throw_on_mutable_data_ptr")
+@contract("_set_storage_data_ptr_access_error_msg")
 def test_a_tensor_without_memory_gives_no_address_to_write_to():
     class Hollow(Tensor):
         @classmethod
         def __torch_dispatch__(cls, *_):
             return NotImplemented
 
-    with pytest.raises(RuntimeError, match="data pointer"):
+    with pytest.raises(RuntimeError, match="no memory of its own"):
         _torch.tensor_without_memory(Hollow, ones(2), torch.device("cpu")).data_ptr()
 
 

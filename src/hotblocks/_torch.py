@@ -130,6 +130,7 @@ def undo_compile_in_place(module: nn.Module) -> bool:
 
 # Tensors
 
+_NO_MEMORY = "A streamed or quantised weight has no memory of its own to use. Use its .clone()."
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -137,7 +138,8 @@ def tensor_without_memory(subclass: type[Any], layout: Tensor, device: torch.dev
     tensor = Tensor._make_wrapper_subclass(
         subclass, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
     )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # or `apply_` and `to_dlpack` would be given a null pointer
+    # Or `apply_`, `to_dlpack` and a plain tensor that takes it as its `.data` would be given a null pointer.
+    torch._C._set_storage_data_ptr_access_error_msg(Tensor.untyped_storage(tensor)._cdata, _NO_MEMORY)
     return tensor
 
 
