@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import numpy as np
@@ -168,6 +169,7 @@ def test_weights_from_a_file_are_not_held(tmp_path):
     [
         lambda weight: weight.data.apply_(lambda _: 0),
         lambda weight: weight.untyped_storage().fill_(0),
+        lambda weight: [setattr(plain := torch.zeros(1), "data", weight.data), plain + 1],
         lambda weight: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight.data)).zero_(),
     ],
 )
@@ -191,6 +193,36 @@ def test_a_block_or_a_hook_that_writes_through_data_during_its_call_keeps_it():
     layers[2][0].register_forward_hook(lambda layer, *_: write(layer.weight.detach().numpy()))
     model, twin = with_twin(layers, memory="700B", compile=False)
     assert all(torch.equal(model(tokens()), twin(tokens())) for _ in range(3))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_weight_that_a_hook_keeps_stays_the_models_and_a_view_is_refused(compiles):
+    warnings.filterwarnings("ignore", ".*a forward hook on")
+    model, twin = with_twin(Stack(depth=DEPTH), memory="1KiB", compile=compiles)
+    kept = []
+    for each in (model, twin):
+        with each.blocks[3].linear.register_forward_hook(lambda layer, *_: kept.append(layer.weight)):
+            each(tokens())
+    for weight in kept:
+        weight.mul_(2)
+    assert_matches(model(tokens()), twin(tokens()))
+    hook = model.blocks[3].linear.register_forward_hook(lambda layer, *_: kept.append(layer.weight.data))
+    with hook, pytest.raises(HotblocksError, match="keeps a view of a streamed weight"):
+        model(tokens())
+    kept[-1].zero_()
+    assert_matches(model(tokens()), twin(tokens()))
+
+
+def test_a_weight_with_gaps_streams_unless_its_memory_is_held():
+    model, twin = stack_and_twin()
+    for each in (model, twin):
+        whole = torch.arange(2.0 * WIDTH**2).view(WIDTH, -1).cos()
+        weight_of(each).data, each.blocks[4].linear.weight.data = whole.chunk(2, dim=1)
+    held = weight_of(model).data
+    with pytest.raises(HotblocksError, match="has gaps"):
+        stream(model)
+    del held
+    assert_matches(stream(model)(tokens()), twin(tokens()))
 
 
 def test_a_state_dict_from_before_a_pipeline_streams_is_still_its_weights():

@@ -72,14 +72,29 @@ class Gate(StandIn):
             return self._uncompiled(
                 "its weights stream, slowly, while gradients are on. Use torch.no_grad()", args, kwargs
             )
+        is_watched = False
 
         def watched_work(offset: int) -> Any:
+            nonlocal is_watched
             result = work(offset)
-            if self._may_have_written_unseen():
+            if is_watched := self._may_have_written_unseen():
                 self.pager.keep_uncounted_writes(self.module)
             return result
 
-        return self.pager.run(self.module, watched_work)
+        result = self.pager.run(self.module, watched_work)
+        are_free = [unit.release_kept_views() for unit in units] if is_watched and self._may_have_kept_weights() else []
+        if not all(are_free):
+            self.pager.release()  # The view keeps that memory, and no other weight must turn up in it.
+            raise HotblocksError(
+                f"A {type(self.module).__name__} of {self.name}, or a hook in it, keeps a view of a streamed weight, "
+                "whose memory is used again after the call. Keep the Parameter itself, or a clone."
+            )
+        return result
+
+    def _may_have_kept_weights(self) -> bool:
+        """A runner that has tried to compile may hold some itself. With a hook inside, it does not try."""
+        inside = list(self.module.modules())[1:]
+        return not isinstance(self.inner, Runner) or any(any(_torch.hook_tables(layer)) for layer in inside)
 
     def _may_have_written_unseen(self) -> bool:
         """Graphs and the libraries' own layers do not write through `.data`. Other code that runs eager might."""

@@ -25,6 +25,8 @@ def move_out(model: nn.Module, device: torch.device) -> None:
             )
         is_due = id(weight) in moving and not (isinstance(weight, StreamedTensor) and weight.is_whole())
         shares = is_due and not isinstance(weight, StreamedTensor) and sharing.holders(weight) > 1
+        if shares and torch.empty_like(weight, device="meta").stride() != weight.stride():
+            _refuse_if_held(model, weight)
         return StreamedTensor.holding(weight, device, shares=shares) if is_due else None
 
     _convert(model, streamed)
@@ -57,6 +59,22 @@ def unmap(model: nn.Module) -> None:
 
 def has_streamed_weights(model: nn.Module) -> bool:
     return any(isinstance(weight, StreamedTensor) for weight in (*model.parameters(), *model.buffers()))
+
+
+def _refuse_if_held(model: nn.Module, weight: Tensor) -> None:
+    """A streamed weight is dense, so it cannot share memory that has gaps."""
+    own = {id(other) for _, _, other in entries(model) if _shares_storage(other, weight)}
+    if sharing.holders(weight) > len(own):
+        raise HotblocksError(
+            f"A weight of {type(model).__name__} has gaps in its memory, and another tensor holds that memory. "
+            "Streaming would part the two. Delete the other, or set weight.data = weight.data.contiguous()."
+        )
+
+
+def _shares_storage(one: Tensor, other: Tensor) -> bool:
+    return (
+        type(one) is nn.Parameter and one.layout == torch.strided and one.untyped_storage() is other.untyped_storage()
+    )
 
 
 def _convert(model: nn.Module, make: Callable[[Tensor], Tensor | None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from torch import Tensor, nn
 from hotblocks import _torch, survey
 from hotblocks.checksums import checksum
 from hotblocks.plan import Sizes
+from hotblocks.weights import sharing
 from hotblocks.weights.cells import Cell
 from hotblocks.weights.sources import Source, read
-from hotblocks.weights.streamed import StreamedTensor, flat
+from hotblocks.weights.streamed import StreamedTensor, become, flat, like
 
+_IDLE_REFERENCES = 2  # a list's, and that of the call that counts
 _CHECKSUMS: WeakKeyDictionary[Source, bytes] = WeakKeyDictionary()
 
 
@@ -127,6 +130,20 @@ class Unit:
                 _CHECKSUMS[source] = checksum(read(source))
             if checksum(view) != _CHECKSUMS[source]:
                 weight.cell.write(flat(view).clone(), view.device)
+
+    def release_kept_views(self) -> bool:
+        """A Parameter that a call has kept becomes the streamed weight. False if it has kept a view, which cannot."""
+        is_clean = True
+        for address, views in list(self._views.items()):
+            kept = [at for at in range(len(views)) if sys.getrefcount(views[at]) > _IDLE_REFERENCES]
+            has_views = any(sharing.holders(views[at]) > 1 for at in range(len(views)))
+            if kept or has_views:
+                del self._views[address]
+            with torch.inference_mode(False):
+                for at in kept:
+                    become(views[at], like(self.weights[at], self.weights[at].detach()))
+            is_clean = is_clean and not has_views
+        return is_clean
 
     def put_back(self) -> None:
         """Let go of the arena. Even the end of `held_in` can be interrupted."""
