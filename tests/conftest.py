@@ -10,6 +10,9 @@ import tiny_pipelines
 import torch
 from hypothesis import settings
 
+from hotblocks.compiler import worker
+
+worker.HARMLESS.append("execnet.")  # pytest-xdist's own thread
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

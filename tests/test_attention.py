@@ -90,6 +90,22 @@ def test_the_key_covers_a_processors_back_end_and_the_global_one():
     assert plain == again and len({plain, globally, math, key()[1]}) == 4
 
 
+@pytest.mark.parametrize("where", ["on the processors", "globally"])
+def test_a_kernel_that_is_chosen_after_optimize_takes_effect(where):
+    def uses_flash():
+        with torch.profiler.profile(acc_events=True) as profile:
+            step.run(model)
+        return any("flash" in event.name for event in profile.events())
+
+    model, step = tiny()
+    step.run(hotblocks.optimize(model, backend="eager", strict=True))
+    assert uses_flash()
+    for block in model.transformer_blocks if where != "globally" else ():
+        block.attn.processor._attention_backend = attention_dispatch.AttentionBackendName("_native_math")
+    with attention_backend("_native_math" if where == "globally" else "native"):
+        assert not uses_flash()
+
+
 @pytest.mark.parametrize("backend", ["eager", slow("auto", codegen=True)])
 def test_a_compiled_block_runs_the_kernel_that_was_named(backend):
     model, step = tiny()

@@ -347,13 +347,6 @@ def test_any_sizes_strides_and_aliasing_match_eager():
     check()
 
 
-def test_a_failed_guard_is_named_in_the_report(store):
-    model, _ = with_twin(Stack(Attends), strict=True)
-    model(tokens(5), context=tokens())
-    model(tokens(7), context=tokens())
-    assert hotblocks.report(model).graphs[1].reason == "the stored graph needs args[0].shape[1] <= 6"
-
-
 def test_a_number_among_the_arguments_takes_effect():
     model, twin = with_twin(Stack(Attends), strict=True)
     for shift in (0.0, 2.5):

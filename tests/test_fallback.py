@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from toy_models import WIDTH, Block, Stack, assert_matches, counts, tokens, with_twin
+from toy_models import WIDTH, Block, Stack, assert_matches, counts, take_for_a_library, tokens, with_twin
 
 import hotblocks
 from hotblocks import HotblocksError, HotblocksWarning
@@ -17,7 +17,7 @@ from hotblocks.compiler.library import MOST_SCALAR_VARIANTS
 from hotblocks.runtime.churn import MOST_CHANGES
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-OUTSIDE = torch.ones(WIDTH)
+take_for_a_library(__name__)
 
 
 class Branches(Block):
@@ -28,12 +28,6 @@ class Branches(Block):
 class Noisy(Block):
     def forward(self, x):
         return nn.functional.dropout(super().forward(x), 0.5)
-
-
-class Counts(Block):
-    def forward(self, x):
-        self.gain += 1
-        return super().forward(x)
 
 
 class WritesArgument(Block):
@@ -50,11 +44,6 @@ class WritesBuffer(Block):
         return super().forward(x) + self.calls.add_(1)
 
 
-class ReadsOutside(Block):
-    def forward(self, x):
-        return super().forward(x) * OUTSIDE
-
-
 class Hooked(Block):
     def __init__(self, index):
         super().__init__()
@@ -69,10 +58,8 @@ class DiffersWhenTraced(Block):
 FAULTS = [
     (Branches, "depends on a tensor's values"),
     (Noisy, "random numbers"),
-    (Counts, "changes its own attributes"),
     (WritesArgument, "writes into one of its arguments"),
     (WritesBuffer, "writes into one of its arguments or weights"),
-    (ReadsOutside, "not an argument, parameter or buffer"),
     (Hooked, "a forward hook on linear"),
     (DiffersWhenTraced, "another answer"),
 ]

@@ -6,11 +6,12 @@ import pytest
 import torch
 from marks import slow
 from tiny_pipelines import OTHER_SIZE, build, call_kwargs, input_image, pixels
-from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
+from toy_models import Block, Stack, assert_matches, counts, take_for_a_library, tokens, with_twin
 
 import hotblocks
 
 pytestmark = pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")
+take_for_a_library(__name__)
 
 
 def size(name, turned=False):
@@ -81,6 +82,13 @@ def test_a_guard_with_an_or_excuses_no_other(no_grad):
     model, twin = with_twin(Stack(AsksEitherOr), strict=True)
     for length, batch in ((9, 2), (4, 2), (7, 3), (9, 3)):
         assert_matches(model(tokens(length, batch)), twin(tokens(length, batch)))
+
+
+def test_a_failed_guard_is_named_in_the_report(store, no_grad):
+    model, _ = with_twin(Stack(AsksEitherOr), strict=True)
+    model(tokens(5))
+    model(tokens(9))
+    assert hotblocks.report(model).graphs[1].reason == "the stored graph needs args[0].shape[1] <= 6"
 
 
 class RoundsAndChooses(Block):

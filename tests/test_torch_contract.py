@@ -1,6 +1,7 @@
 """What hotblocks expects of torch's private names. After an upgrade, a failure here names what torch changed."""
 
 import ast
+import functools
 import gc
 import inspect
 import logging
@@ -8,6 +9,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor, fx, nn, ones
@@ -122,13 +124,106 @@ def test_half_precision_instructions(monkeypatch):
 
 @contract("_C _get_fp32_precision_getter _get_mkldnn_enabled _get_deterministic_algorithms")
 @contract("_get_flash_sdp_enabled _get_mem_efficient_sdp_enabled _get_math_sdp_enabled _get_cudnn_sdp_enabled")
+@contract("_get_cudnn_enabled _get_math_sdp_allow_fp16_bf16_reduction")
 def test_kernel_settings_are_those_of_the_public_getters():
     backends, cuda = torch.backends, torch.backends.cuda
+    parts = (cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         assert _torch.kernel_settings() == (
-            *(part.fp32_precision for part in (cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)),
-            *(backends.mkldnn.enabled, False, False, True, False, torch.are_deterministic_algorithms_enabled()),
+            *(part.fp32_precision for part in parts),
+            *(backends.mkldnn.enabled, backends.cudnn.enabled, False, False, True, False),
+            *(cuda.fp16_bf16_reduction_math_sdp_allowed(), torch.are_deterministic_algorithms_enabled()),
         )
+
+
+@contract("_set_fp32_precision_setter _set_mkldnn_enabled _set_cudnn_enabled _set_deterministic_algorithms")
+@contract("_set_sdp_use_flash _set_sdp_use_mem_efficient _set_sdp_use_math _set_sdp_use_cudnn")
+@contract("_set_math_sdp_allow_fp16_bf16_reduction")
+def test_kernel_settings_can_be_set():
+    before = _torch.kernel_settings()
+    wanted = ("tf32", "ieee", "bf16", "bf16", *(not switch for switch in before[4:]))
+    try:
+        _torch.set_kernel_settings(wanted)
+        assert _torch.kernel_settings() == wanted
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        _torch.set_kernel_settings(before)
+    assert _torch.kernel_settings() == before
+
+
+@contract("_device _len_torch_function_stack _get_current_function_mode_stack _pop_mode _push_mode")
+def test_function_modes():
+    assert _torch.function_modes() == []
+    with torch.device("meta"), torch.overrides.BaseTorchFunctionMode():
+        with _torch.without_function_modes():
+            assert ones(1).is_cpu
+        assert list(map(_torch.device_set_by, _torch.function_modes())) == [torch.device("meta"), None]
+
+
+@contract("_ops _opoverload")
+def test_operators_and_their_paths():
+    for operator in (torch.ops.aten.add, torch.ops.aten.add.Tensor, torch.ops.higher_order.cond):
+        assert _torch.is_operator(operator)
+        assert functools.reduce(getattr, _torch.operator_path(operator), torch.ops) is operator
+    assert not _torch.is_operator(torch.add)
+    assert not _torch.is_torchscript(nn.Tanh())
+
+
+@pytest.mark.parametrize(
+    ("function", "draws"),
+    [
+        (lambda x: nn.functional.dropout(x, 0.5), True),
+        (lambda x: nn.functional.dropout(x, 0.0), False),
+        (lambda x: nn.functional.dropout(x, 0.5, training=False), False),
+        (lambda x: nn.functional.scaled_dot_product_attention(x, x, x), False),
+        (lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1), True),
+        (lambda x: x + torch.rand_like(x), True),
+    ],
+)
+def test_random_operations_are_told_by_their_tag(function, draws):
+    module = type("Function", (nn.Module,), {"forward": lambda self, x: function(x)})()
+    assert _torch.draws_random_numbers(torch.export.export(module, (ones(1, 2, 3, 4),)).graph_module) == draws
+
+
+@contract("_config")
+def test_inductors_overrides():
+    plain = _torch.inductor_overrides()
+    with torch._inductor.config.patch({"cpp.simdlen": 256, "fx_graph_cache": False}):
+        changed = _torch.inductor_overrides()
+        assert changed is _torch.inductor_overrides()
+    assert _torch.inductor_overrides() is plain
+    assert "simdlen" in repr(changed)
+    assert "cache" not in repr(changed)
+    with changed.applied():
+        assert torch._inductor.config.cpp.simdlen == 256
+    assert _torch.affects_generated_code("TORCHINDUCTOR_MAX_AUTOTUNE")
+    assert not _torch.affects_generated_code("TORCHINDUCTOR_CACHE_DIR")
+
+
+@contract("_PreserveDispatchKeyGuard _dynamo_source _get_closure_vars _lru_cache_wrapper _torch_dynamo_tracer_output")
+def test_dynamo_captures_without_running_and_without_its_frame_hook():
+    def function(x, seen):
+        seen["last"] = x * np.sqrt(4.0)
+        return x + seen.get("shift", 1)
+
+    seen = {}
+    capture = _torch.dynamo_capture(function, {"x": ones(3), "seen": seen}, symbolic=True)
+    assert not seen
+    *_, x = capture.graph.graph.find_nodes(op="placeholder")
+    assert _torch.source_of(x) == "x"
+    assert isinstance(_torch.example_of(x).shape[0], torch.SymInt)
+    targets = [_torch.unwrap_numpy(node.target) for node in capture.graph.graph.nodes]
+    assert any(isinstance(target, tuple) for target in targets)
+    assert function.__code__ in capture.inlined
+    assert capture.applies({"x": ones(4), "seen": seen})
+    assert not capture.applies({"x": ones(4), "seen": {"shift": 2}})
+    assert capture.bind(capture.graph.forward)(ones(4), seen).tolist() == seen["last"].tolist() == [2] * 4
+
+
+def test_a_compiled_backward_pass_is_known_by_its_class():
+    x = ones(2, requires_grad=True)
+    assert _torch.is_compiled_backward(torch.compile(torch.sin, backend="aot_eager")(x).grad_fn)
+    assert not _torch.is_compiled_backward(x.sin().grad_fn)
 
 
 @contract("_len_torch_dispatch_stack _is_tracing _are_functorch_transforms_active _current_level")

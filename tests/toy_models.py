@@ -7,8 +7,17 @@ from torch import nn
 
 import hotblocks
 from hotblocks.accuracy import matches_eager
+from hotblocks.compiler import provenance
 
 WIDTH = 8
+
+
+def take_for_a_library(module_name):
+    """Its blocks are then found in the store with no tracing, as diffusers' are. Any other test's class is foreign."""
+    provenance.MODEL_LIBRARIES.add(module_name)
+
+
+take_for_a_library(__name__)
 
 
 class Block(nn.Module):

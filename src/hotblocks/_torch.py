@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import builtins
+import contextlib
+import functools
+import json
+import random
 import re
+import sys
+import types
 import uuid
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, fx, nn
+from torch.utils._device import DeviceContext
 
 __all__ = ["pytree"]
 
@@ -26,19 +37,69 @@ def cpu_computes_in(dtype: torch.dtype) -> bool:
     return torch.cpu._is_amx_fp16_supported()
 
 
+_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
+# Each switch's getter and setter in `torch._C`. The public getters are several times slower.
+_SWITCHES = {
+    "_get_mkldnn_enabled": "_set_mkldnn_enabled",
+    "_get_cudnn_enabled": "_set_cudnn_enabled",
+    "_get_flash_sdp_enabled": "_set_sdp_use_flash",
+    "_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient",
+    "_get_math_sdp_enabled": "_set_sdp_use_math",
+    "_get_cudnn_sdp_enabled": "_set_sdp_use_cudnn",
+    "_get_math_sdp_allow_fp16_bf16_reduction": "_set_math_sdp_allow_fp16_bf16_reduction",
+    "_get_deterministic_algorithms": "_set_deterministic_algorithms",
+}
+_GETTERS = [functools.partial(torch._C._get_fp32_precision_getter, *where) for where in _PRECISIONS]
+_GETTERS += [getattr(torch._C, name) for name in _SWITCHES]
+
+
 def kernel_settings() -> tuple[Any, ...]:
-    """Global switches that decide which kernels a trace picks. The public getters are several times slower."""
-    return (
-        torch._C._get_fp32_precision_getter("cuda", "matmul"),
-        torch._C._get_fp32_precision_getter("cuda", "conv"),
-        torch._C._get_fp32_precision_getter("mkldnn", "matmul"),
-        torch._C._get_mkldnn_enabled(),
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_math_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-        torch._C._get_deterministic_algorithms(),
-    )
+    """Global switches that decide which kernels a trace picks."""
+    return tuple([read() for read in _GETTERS])
+
+
+def set_kernel_settings(values: Sequence[Any]) -> None:
+    # Inductor reads the older switch, and raises if the newer one disagrees with it.
+    torch.set_float32_matmul_precision("high" if values[0] == "tf32" else "highest")
+    setters = [functools.partial(torch._C._set_fp32_precision_setter, *where) for where in _PRECISIONS]
+    setters += [getattr(torch._C, name) for name in _SWITCHES.values()]
+    for read, write, value in zip(_GETTERS, setters, values, strict=True):
+        if read() != value:
+            write(value)
+
+
+def function_modes() -> list[Any]:
+    """This thread's TorchFunctionModes, outermost first. `torch.set_default_device` is one."""
+    return torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else []
+
+
+def device_set_by(mode: Any) -> torch.device | None:
+    return mode.device if type(mode) is DeviceContext else None
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    modes = [torch.overrides._pop_mode() for _ in function_modes()]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
+def is_operator(value: Any) -> bool:
+    return isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket | torch.library.CustomOpDef)
+
+
+def operator_path(operator: Any) -> tuple[str, ...]:
+    """The attributes of `torch.ops` that lead to it."""
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return operator.namespace, operator.name()
+    return tuple(str(getattr(operator, "_opoverload", operator)).split("."))
+
+
+def is_torchscript(module: nn.Module) -> bool:
+    return any(str(base.__module__).startswith("torch.jit.") for base in type(module).__mro__)
 
 
 def is_being_traced() -> bool:
@@ -249,7 +310,226 @@ def reads_tensor_values(graph: fx.GraphModule) -> bool:
     return any(node.meta.get("unbacked_bindings") for node in graph.graph.nodes)
 
 
+def draws_random_numbers(module: fx.GraphModule) -> bool:
+    """Of a graph of ATen operations. Attention and dropout bear the tag even where they drop nothing."""
+    for node in (node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes):
+        if isinstance(node.target, torch._ops.OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags:
+            declared = node.target._schema.arguments
+            given = {argument.name: argument.default_value for argument in declared}
+            given |= dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
+            switches = [given[name] for name in ("train", "training", "dropout_p", "dropout") if name in given]
+            if all(switch is None or switch for switch in switches) and ("train" not in given or given.get("p") != 0):
+                return True
+    return False
+
+
+# Dynamo, without its frame hook
+
+_DEFINITIONS = (type, types.ModuleType, types.FunctionType, functools._lru_cache_wrapper)
+_CAPTURE_SETTINGS = {
+    "automatic_dynamic_shapes": False,
+    "specialize_float": True,
+    "optimize_ddp": False,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    # Guards that torch.compile leaves out for speed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "use_recursive_dict_tags_for_guards": False,
+}
+
+
+@dataclass
+class DynamoCapture:
+    """One call of a function, as Dynamo has rewritten it round one graph."""
+
+    graph: fx.GraphModule | None  # None if it does nothing with tensors
+    inputs: list[Any]  # the graph's, in this call
+    applies: Callable[[dict[str, Any]], bool]  # the guards, given the function's arguments by name
+    bind: Callable[[Callable[..., Any]], Callable[..., Any]]  # the rewritten function, given what runs the graph
+    uses_python_random: bool
+    definitions: list[Any]  # the classes, functions and modules that the code met
+    inlined: list[types.CodeType]  # the code that was traced
+
+
+def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool) -> DynamoCapture:
+    """Trace a function as torch.compile(fullgraph=True) would, and run none of it.
+
+    torch.compile ends by winding torch's and Python's generators back, and so another thread would draw the same
+    numbers twice. This goes by the same steps without that one.
+    """
+    import torch._dynamo
+    from torch._dynamo import convert_frame
+    from torch._dynamo.utils import dynamo_timed, get_metrics_context
+    from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as modes
+    from torch._guards import CompileContext, compile_context
+    from torch.fx.experimental import _config as shapes_config
+
+    found: list[Any] = [None, []]
+
+    def keep(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        found[:] = graph, list(inputs)
+        return graph.forward
+
+    own, trace_frame = convert_frame.compile_frame, convert_frame.trace_frame.__wrapped__  # type: ignore[attr-defined]
+    compile_frame = types.FunctionType(own.__code__, {**own.__globals__, "trace_frame": trace_frame})
+    compile_frame.__kwdefaults__ = own.__kwdefaults__
+    settings = {name: value for name, value in _CAPTURE_SETTINGS.items() if hasattr(torch._dynamo.config, name)}
+    code, scope, python_random = function.__code__, dict(function.__globals__), random.getstate()
+    traced: Any = None
+    with (
+        convert_frame.compile_lock,
+        compile_context(CompileContext(convert_frame.get_compile_id({}))),
+        get_metrics_context(),
+        dynamo_timed("hotblocks_capture"),
+        torch._dynamo.config.patch({**settings, "assume_static_by_default": not symbolic}),
+        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch._C._PreserveDispatchKeyGuard(),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+        modes,
+    ):
+        try:
+            output = compile_frame(code, scope, dict(arguments), vars(builtins), (), keep, True, set())
+            traced = output.tracer_output
+            inlined, met = list(traced.output_graph.traced_code), _guarded_values(traced.output_graph, scope, arguments)
+            _guard_absent_keys(traced.output_graph, met, {name for each in inlined for name in each.co_names})
+            with modes.temp_restore_stack():
+                manager = output.build_guards(code, hooks=convert_frame.Hooks()).guard_manager
+        except Exception as error:
+            traced = getattr(error, "_torch_dynamo_tracer_output", None)
+            raise
+        finally:
+            if drew := bool(getattr(getattr(traced, "output_graph_for_cleanup", None), "random_calls", None)):
+                random.setstate(python_random)  # Tracing took a draw that belongs to the call.
+    bytecode, name = output.bytecode, found[0] and found[0].meta["backend_id"]
+    definitions = [value for value in met.values() if isinstance(value, _DEFINITIONS)]
+    dead: list[Any] = []  # Guards know some objects by address, which a new object can take from a dead one.
+    alive = [weakref.ref(each, dead.append) for each in _guarded_by_address(traced.output_graph)]
+    return DynamoCapture(
+        found[0],
+        found[1],
+        applies=lambda given, alive=alive: not dead and manager.check(given),  # type: ignore[misc]
+        bind=lambda run: types.FunctionType(bytecode, {**scope, name: run}),
+        uses_python_random=drew,
+        definitions=[*definitions, *set(map(type, met.values()))],
+        inlined=inlined,
+    )
+
+
+def _guarded_values(output: Any, scope: dict[str, Any], arguments: dict[str, Any]) -> dict[Any, Any]:
+    """Each object that the traced code met, by Dynamo's source for it."""
+    from torch._dynamo.guards import _get_closure_vars
+
+    values, names = {}, {**_get_closure_vars(), "G": scope, "L": arguments}
+    for source in {guard.originating_source for guard in output.guards}:
+        while source is not None and source not in values:
+            with contextlib.suppress(Exception):  # Some sources stand for global state, or for what is absent.
+                values[source] = eval(_source_name(source), names)
+            source = getattr(source, "base", None)
+    return values
+
+
+def _guard_absent_keys(output: Any, met: dict[Any, Any], names: set[str]) -> None:
+    """Dynamo has no guard for a key whose KeyError was caught, or that a `__dict__` lacked."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.source import AttrSource
+
+    owners = [value for value in met.values() if isinstance(value, nn.Module)]
+    left_out = {id(vars(module).get(name)) for module in owners for name in MODULE_BOOKKEEPING}
+    left_out |= {id(sys.modules), id(vars(builtins)), *(id(getattr(value, "__dict__", 0)) for value in met.values())}
+    for source, value in met.items():
+        if isinstance(value, dict):
+            if id(value) not in left_out and "__builtins__" not in value:
+                output.guards.add(source.make_guard(GuardBuilder.DICT_KEYS_MATCH))
+        elif names & {"vars", "__dict__"} and _is_instance_with_dict(value):
+            output.guards.add(AttrSource(source, "__dict__").make_guard(GuardBuilder.DICT_KEYS_MATCH))
+
+
+def _is_instance_with_dict(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, (Tensor, types.MethodType, *_DEFINITIONS))
+
+
+def _guarded_by_address(output: Any) -> Iterator[Any]:
+    for guard in output.guards:
+        is_by_address = "ID_MATCH" in (guard.guard_types or ()) and isinstance(guard.obj_weakref, weakref.ref)
+        if is_by_address and (target := guard.obj_weakref()) is not None:
+            yield target
+
+
+def _source_name(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)
+
+
+def example_of(node: fx.Node) -> Any:
+    """The fake tensor or symbolic number that Dynamo found a node to give."""
+    return node.meta.get("example_value")
+
+
+def source_of(node: fx.Node) -> str:
+    """Where an input of Dynamo's graph comes from, as `module.attn.to_q.weight`."""
+    return as_attribute_path(re.sub(r"\b[LG]\['(\w+)'\]", r"\1", _source_name(vars(node)["_dynamo_source"])))
+
+
+def unwrap_numpy(target: Any) -> Any:
+    """Dynamo turns a call of numpy into one of torch's copy of that function, inside a wrapper object."""
+    if type(target).__module__ != "torch._dynamo.utils":
+        return target
+    return type(target).__name__, *(value for name, value in vars(target).items() if not name.startswith("__"))
+
+
 # Inductor
+
+_NO_EFFECT_ON_CODE = re.compile(r"cache|^trace|^debug|compile_threads|worker_|_dir$|vec_isa_ok|verbose|_log", re.I)
+
+
+class InductorOverrides:
+    """The settings of Inductor's that this program has changed, and that can change the code that it generates."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        try:
+            self.text = json.dumps(values, default=_identity_of)
+        except (AttributeError, TypeError):  # a pass of the user's, which may do anything
+            self.text = uuid.uuid4().hex
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def applied(self) -> Any:
+        import torch._inductor.config
+
+        return torch._inductor.config.patch(self.values)
+
+
+def _identity_of(value: Any) -> str:
+    """Inductor's protocol for a custom pass."""
+    return str(value.uuid() or uuid.uuid4())
+
+
+_NO_OVERRIDES = InductorOverrides({})
+_overrides_by_hash: dict[bytes, InductorOverrides] = {}
+
+
+def inductor_overrides() -> InductorOverrides:
+    """The same object for the same settings."""
+    config: Any = sys.modules.get("torch._inductor.config")
+    if not hasattr(config, "get_hash"):  # not imported, and so not changed
+        return _NO_OVERRIDES
+    if (known := _overrides_by_hash.get(version := config.get_hash())) is None:
+        changed = {}
+        for name, entry in sorted(config._config.items()):
+            value = entry.user_override.get() if isinstance(entry.user_override, ContextVar) else entry.user_override
+            if type(value) is not object and value != entry.default and affects_generated_code(name):
+                changed[name] = value
+        known = _overrides_by_hash[version] = InductorOverrides(changed) if changed else _NO_OVERRIDES
+    return known
+
+
+def affects_generated_code(setting: str) -> bool:
+    """Of the name of one of Inductor's settings, or of its environment variable."""
+    return not _NO_EFFECT_ON_CODE.search(setting.removeprefix("TORCHINDUCTOR_"))
 
 
 def inductor_options(mode: str) -> dict[str, Any]:
@@ -348,6 +628,10 @@ def compile_with_backward(graph: fx.GraphModule, inputs: list[Any], mode: str) -
             # Turning to channels-last inside each block costs a CPU more in copies than its convolutions gain.
             options["layout_optimization"] = False
         return compile_fx(graph, inputs, compile_one_pass, options)  # type: ignore[return-value]
+
+
+def is_compiled_backward(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def without_ddp_splitter() -> Any:

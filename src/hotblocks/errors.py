@@ -22,6 +22,10 @@ class NeedsFixedNumbersError(Exception):
     """A block does not compile with the ints among its arguments left free, and may with them compiled in."""
 
 
+class NeedsCaptureError(Exception):
+    """A block that was taken for pure library code is not, so Dynamo has to trace it. The message says what it has."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

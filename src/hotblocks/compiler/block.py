@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import getitem
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -17,7 +19,11 @@ from hotblocks.compiler.watch import Watch
 
 
 class Block:
-    """A snapshot of a module. Two blocks with the same `key` and `code` are the same function of their weights."""
+    """A snapshot of a module. Two blocks with the same `key` and `code` are the same function of their weights.
+
+    That holds over time and between processes only if `foreign` is None: all that the block can reach is a library's
+    own code, holding plain values. Otherwise `foreign` says what is not, and only Dynamo can tell what it computes.
+    """
 
     def __init__(self, module: nn.Module, substitutes: Mapping[str, nn.Module]) -> None:
         """`substitutes` are traced in place of the layers at their paths, and must compute the same."""
@@ -30,19 +36,29 @@ class Block:
         self._have_same_layouts: Callable[..., bool] | None = None
         self.has_complex_weights = any(weight.is_complex() for weight in weights)
         self.device = weights[0].device if weights else None
+        self._with_other_forward = [(path, layer) for path, layer in self._modules[1:] if _has_other_forward(layer)]
         self.obstacle = self._find_obstacle(weights)
 
         # Attributes such as processors bring in code, and that code may read more attributes.
         speller = Speller(self._watch)
         facts = [f"{path}:{speller.spell(type(layer))}" for path, layer in self._modules]
+        self.structure = digest([*facts, *(path for path, _ in self._with_other_forward)])
+        facts += [f"{path}.forward@{id(layer.forward)}" for path, layer in self._with_other_forward]
         facts += [f"{path}.{name}:{layout}" for (path, name), layout in zip(self._slots, self._layouts, strict=True)]
         self.attributes: dict[str, str] = {}
+        self.foreign = next(
+            iter([*speller.foreign, *(f"a patch of {p}.forward" for p, _ in self._with_other_forward)]), None
+        )
         known = 0
         while known != len(speller.definitions):
             known = len(speller.definitions)
             self.code = read_code(frozenset(speller.definitions))
             if not self.obstacle:
                 self._spell_attributes(speller)
+        # A substitute computes the same only while the code that it stands for is peft's own.
+        hidden = {type(layer) for path in substitutes for layer in module.get_submodule(path).modules()}
+        self.hidden_code = read_code(frozenset(hidden)) if hidden else None
+        self.foreign = self.foreign or self.code.foreign or getattr(self.hidden_code, "foreign", None)
         self.key = digest([*facts, *(f"{name}={text}" for name, text in sorted(self.attributes.items()))])
 
     def weights(self) -> list[Tensor]:
@@ -51,7 +67,11 @@ class Block:
 
     def current_weights(self) -> list[Tensor] | None:
         """The weights, or None if the module has changed so that this snapshot no longer describes it."""
-        if self._watch.changed() or self.code.watch.changed():
+        if (
+            self._watch.changed()
+            or self.code.watch.changed()
+            or (self.hidden_code and self.hidden_code.watch.changed())
+        ):
             return None
         try:
             weights = self.weights()
@@ -65,6 +85,23 @@ class Block:
         if len(set(map(id, weights))) == len(weights) and all(map(is_plain, weights)):
             self._have_same_layouts = _torch.layout_guard(weights)
         return weights
+
+    def compute(self, weights: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The block's result with other weights."""
+        module = self.with_weights(weights)
+        return type(module).forward(module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the process that builds its graph, which gets only what the key covers."""
+        module = self.with_weights(self.weights())
+        for path, layer in module.named_modules():
+            for name, value in list(vars(layer).items()):
+                if name in _torch.MODULE_BOOKKEEPING:
+                    if "hook" in name and value:
+                        vars(layer)[name] = type(value)()
+                elif not isinstance(value, Tensor) and _label(path, name) not in self.attributes:
+                    del vars(layer)[name]
+        return Block, (module, {})
 
     def with_weights(self, weights: Sequence[Tensor]) -> nn.Module:
         """A copy that holds other tensors. Tracing uses one, so that other threads never meet fake weights."""
@@ -118,10 +155,12 @@ class Block:
         for path, table in hooks:
             if table:
                 return f"a forward hook on {path} has to run at each call. Remove it, or hook the block itself"
-        for path, layer in self._modules[1:]:
-            forward = vars(layer).get("forward")
-            is_own = forward is None or forward == type(layer).forward.__get__(layer)
-            if not is_own and not hasattr(type(forward), "acts_only_in_training"):
+        for path, layer in self._modules:
+            if _torch.is_torchscript(layer):
+                return f"{path or 'it'} is TorchScript, which torch's compiler cannot read. Use the original module"
+        for path, layer in self._with_other_forward:
+            is_patch = isinstance(layer.forward, FunctionType | MethodType | partial)
+            if not is_patch or vars(layer).keys() & {"_hf_hook", "_diffusers_hook"}:
                 return f"{path}.forward was replaced, as offloading and casting hooks do. Remove that hook"
         for (path, name), weight in zip(self._slots, weights, strict=True):
             if not is_plain(weight):
@@ -134,15 +173,17 @@ class Block:
             for name, value in vars(layer).items():
                 if name in _torch.MODULE_BOOKKEEPING or name in OUTSIDE or isinstance(value, Tensor):
                     continue
-                label = f"{path}.{name}".lstrip(".")
+                label = _label(path, name)
                 if name == "_internal_dict":
-                    self.attributes[f"{path}.config".lstrip(".")] = self._spell_config(speller, value)
+                    self.attributes[label] = self._spell_config(speller, value)
                 elif label not in self.attributes and self._matters(name, value):
                     self.attributes[label] = speller.spell(value)
+                if speller.foreign and not self.foreign:
+                    self.foreign = f"{speller.foreign[0]}, as {label}"
 
     def _spell_config(self, speller: Speller, config: dict[str, Any]) -> str:
         """diffusers' config holds each setting twice, as an item and as an attribute, and either can be assigned."""
-        speller.spell(config)  # to watch it
+        Speller(self._watch).spell(config)  # to watch it
         settings = [
             {key: value for key, value in table.items() if key[0] != "_" and self._matters(key, value)}
             for table in (config, getattr(config, "__dict__", {}))
@@ -152,8 +193,21 @@ class Block:
 
     def _matters(self, name: str, value: Any) -> bool:
         """An index, a label or a record of arguments that no code names must not stop blocks from sharing a graph."""
+        if self.code.foreign or self._with_other_forward:  # which can read anything
+            return True
         is_record = name.startswith("_") or name == "lora_scale"  # what `fuse_lora` was last given
         return name in self.code.names or not (is_record or type(value) in (int, str, dict))
+
+
+def _has_other_forward(layer: nn.Module) -> bool:
+    forward = vars(layer).get("forward")
+    if forward is None or _torch.is_torchscript(layer) or hasattr(type(forward), "acts_only_in_training"):
+        return False
+    return bool(forward != type(layer).forward.__get__(layer))
+
+
+def _label(path: str, name: str) -> str:
+    return f"{path}.{'config' if name == '_internal_dict' else name}".lstrip(".")
 
 
 def is_plain(tensor: Tensor) -> bool:

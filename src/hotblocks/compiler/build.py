@@ -11,15 +11,17 @@ import torch
 from torch import fx
 
 from hotblocks import _torch
+from hotblocks.compiler import worker
 from hotblocks.compiler.backends import BACKENDS
-from hotblocks.compiler.events import announce
+from hotblocks.compiler.block import Block
+from hotblocks.compiler.events import LISTENERS, announce
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.guards import collect_guards
 from hotblocks.compiler.reasons import why_failed
 from hotblocks.compiler.request import Request
 from hotblocks.compiler.rewrites import rewrite
 from hotblocks.compiler.tracing import trace
-from hotblocks.errors import CannotCompileError, NeedsFixedNumbersError, is_out_of_memory
+from hotblocks.errors import CannotCompileError, NeedsCaptureError, NeedsFixedNumbersError, is_out_of_memory
 
 
 def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
@@ -33,7 +35,31 @@ def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
 
 
 def _build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
-    backend, device = BACKENDS[request.backend], request.device
+    # A recorder has to hear the compiler at work.
+    if worker.other_threads_are_at_work() and not LISTENERS:
+        facts = _write_graph_in_child(request, folder)
+    else:
+        facts = _write_graph(request, folder)
+    with stage(f"the {request.backend} back end"), torch.inference_mode(False):
+        graph = Graph(BACKENDS[request.backend].load(folder), facts, request.device)
+    with stage("its first compiled run"):
+        request.rehearsal.check_answer(graph, request.call)
+    return graph, {"built_with": request.built_with, **facts}
+
+
+def _write_graph_in_child(request: Request, folder: Path) -> dict[str, Any]:
+    try:
+        return worker.build_in_child(_write_graph, request, folder)
+    except NeedsCaptureError as error:
+        if isinstance(request.block, Block):
+            raise
+        raise CannotCompileError(
+            f"compiling here would disturb other threads, and its graph has {error}. Call it once before they start"
+        ) from error
+
+
+def _write_graph(request: Request, folder: Path) -> dict[str, Any]:
+    device = request.device
     # The compiler draws random numbers when it tunes kernels, which must not change the user's picture.
     own_randomness = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     with own_randomness, torch.inference_mode(False), torch.no_grad():
@@ -43,19 +69,14 @@ def _build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
             rewrites = rewrite(traced.graph, request.backend)
         announce("traced", request, traced.graph)
         with stage(f"the {request.backend} back end"), torch.autocast(device.type, enabled=False):
-            backend.build(traced.graph, folder, request.mode)
-            facts = {
-                "built_with": request.built_with,
+            BACKENDS[request.backend].build(traced.graph, folder, request.mode)
+            return {
                 "guards": collect_guards(traced.inputs),
                 "outputs": traced.outputs,
                 "weights": len(request.block.weights()),
                 "rewrites": rewrites,
                 "capture_obstacle": capture_obstacle,
             }
-            graph = Graph(backend.load(folder), facts, device)
-    with stage("its first compiled run"):
-        request.rehearsal.check_answer(graph, request.call)
-    return graph, facts
 
 
 @contextlib.contextmanager

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import platform
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,11 +15,47 @@ from hotblocks import _torch
 from hotblocks.compiler.software import software
 
 
-def settings(device_type: str) -> tuple[Any, ...]:
-    """Switches that a program can flip between two calls. The first is the autocast dtype, or None."""
-    autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    threads = torch.get_num_threads() if device_type == "cpu" else None  # generated loops are cut for this many
-    return autocast, threads, torch.get_default_dtype(), *_torch.kernel_settings()
+class Settings(NamedTuple):
+    """Switches that a program can flip between two calls, and that decide what a graph is traced or compiled to."""
+
+    autocast: torch.dtype | None
+    threads: int | None  # Generated loops are cut for this many.
+    default_dtype: torch.dtype
+    default_device: torch.device | None
+    kernels: tuple[Any, ...]
+    inductor: _torch.InductorOverrides
+
+
+def settings(device_type: str) -> Settings:
+    modes = _torch.function_modes()
+    return Settings(
+        torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
+        torch.get_num_threads() if device_type == "cpu" else None,
+        torch.get_default_dtype(),
+        _torch.device_set_by(modes[-1]) if modes else None,
+        _torch.kernel_settings(),
+        _torch.inductor_overrides(),
+    )
+
+
+@contextlib.contextmanager
+def applied(wanted: Settings, device_type: str) -> Iterator[None]:
+    """For the process that builds graphs for another. The global switches are left as they are set here."""
+    torch.set_num_threads(wanted.threads or torch.get_num_threads())
+    torch.set_default_dtype(wanted.default_dtype)
+    _torch.set_kernel_settings(wanted.kernels)
+    with (
+        torch.autocast(device_type, wanted.autocast) if wanted.autocast else contextlib.nullcontext(),
+        wanted.default_device or contextlib.nullcontext(),
+        wanted.inductor.applied(),
+    ):
+        yield
+
+
+def inductor_variables() -> list[tuple[str, str]]:
+    """Inductor takes the defaults of its settings from the environment."""
+    given = ((name, value) for name, value in os.environ.items() if name.startswith("TORCHINDUCTOR_"))
+    return sorted((name, value) for name, value in given if _torch.affects_generated_code(name))
 
 
 @functools.cache

@@ -58,7 +58,6 @@ class Library:
 
     def graph_for(self, request: Request) -> Graph:
         with _BUILDING:
-            # Not before: the key holds global switches, which another thread's tracing flips while it runs.
             key = (request.key, request.block.code.digest)
             found = next((old for old in self._by_key[key] if not failed_guard(old.graph.guards, request.call)), None)
             if found is None:
@@ -117,7 +116,6 @@ class Library:
                 self._notify(f"The stored graph of {request.name} cannot be used: {fault}.")
             raise
         cap = size_cap()  # a mistake in it should not wait for the compiler
-        request.rehearsal.run()
         request.rehearsal.check_purity()
         with self._place_to_build(store, miss, request) as (place, shelf):
             search = self._look_up(place, request)

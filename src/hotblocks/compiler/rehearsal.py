@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,9 @@ from hotblocks._torch import pytree
 from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call, as_real
 from hotblocks.compiler.graph import Graph
-from hotblocks.errors import CannotCompileError
+from hotblocks.compiler.provenance import why_not_as_installed
+from hotblocks.compiler.tracing import Traceable
+from hotblocks.errors import CannotCompileError, NeedsCaptureError
 
 # Relative RMS differences that rounding does not explain. They catch wrong code; accuracy is the tests' job.
 _GROSS_ERROR_HALF = 0.1
@@ -18,31 +22,22 @@ _GROSS_ERROR_FLOAT = 1e-3
 
 
 class Rehearsal:
-    def __init__(self, block: Block, call: Call, device: torch.device) -> None:
+    """Of a graph from Dynamo, whose side effects are Dynamo's business. It runs only to check the compiled graph."""
+
+    def __init__(self, block: Traceable, call: Call, device: torch.device) -> None:
         self._block, self._call, self._device = block, call, device
         self.happened = False
-
-    def run(self) -> None:
-        """The block's own errors pass through as they are. Should it not compile, `result` answers the call."""
-        if not self.happened:
-            module = self._block.module
-            self._random_state = _random_state(self._device)
-            self._weights = self._block.weights()
-            self.result = type(module).forward(module, *self._call.args, **self._call.kwargs)
-            self.happened = True
+        self.result: Any = None
 
     def check_purity(self) -> None:
-        if not all(map(torch.equal, self._random_state, _random_state(self._device))):
-            raise CannotCompileError("it draws random numbers, as dropout does in training mode. Call .eval()")
-        if self._call.was_rearranged():
-            raise CannotCompileError("it writes into a list or dict that it was given, so it is no pure function")
-        before = self._block
-        after = Block(before.module, before.substitutes) if before.current_weights() is None else before
-        same_tensors = list(map(id, after.weights())) == list(map(id, self._weights))
-        if (after.key, after.code.digest) != (before.key, before.code.digest) or not same_tensors:
-            raise CannotCompileError("it changes its own attributes or a global, so it is no pure function")
+        """Raises if the block may not be traced as a pure function."""
+
+    def _run(self) -> Any:
+        return self._block.compute(self._block.weights(), self._call.args, self._call.kwargs)
 
     def check_answer(self, graph: Graph, call: Call) -> None:
+        if not self.happened:
+            self.result, self.happened = self._run(), True
         weights = self._block.weights()
         outputs = graph.run([*map(as_real, weights), *call.inputs()])
         expected = [leaf for leaf in pytree.tree_leaves(self.result) if isinstance(leaf, Tensor)]
@@ -60,6 +55,26 @@ class Rehearsal:
                 raise CannotCompileError("its compiled graph gave another answer than the block itself")
 
 
-def _random_state(device: torch.device) -> list[Tensor]:
-    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *on_device]
+class BlockRehearsal(Rehearsal):
+    """Of a block of library code. It runs before tracing. If the block does not compile, `result` answers."""
+
+    _block: Block
+
+    def check_purity(self) -> None:
+        """The block's own errors pass through as they are."""
+        before = self._block
+        if edited := why_not_as_installed(before.code.files):
+            raise NeedsCaptureError(f"code that may have been edited ({edited})")
+        weights = before.weights()
+        if not self.happened:
+            self.result, self.happened = self._run(), True
+        if self._call.was_rearranged():
+            raise CannotCompileError("it writes into a list or dict that it was given, so it is no pure function")
+        after = Block(before.module, before.substitutes) if before.current_weights() is None else before
+        same_tensors = list(map(id, after.weights())) == list(map(id, weights))
+        if (after.key, after.code.digest) != (before.key, before.code.digest) or not same_tensors:
+            raise NeedsCaptureError("code that changes its own attributes or a global")
+
+    def _run(self) -> Any:
+        module = self._block.module
+        return type(module).forward(module, *self._call.args, **self._call.kwargs)

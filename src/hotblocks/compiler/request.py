@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
 import torch
 
 from hotblocks.compiler import environment
-from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call
 from hotblocks.compiler.rehearsal import Rehearsal
+from hotblocks.compiler.tracing import Traceable
 from hotblocks.compiler.values import digest
 
 
 @dataclass(frozen=True)
 class Request:
     name: str
-    block: Block
+    block: Traceable
     call: Call
     device: torch.device
     symbolic: bool
     backend: str
     mode: str
+    settings: environment.Settings
     rehearsal: Rehearsal
-    why_not_now: str | None  # A graph that exists may be used, but a new one would be wasted.
+    why_not_now: str | None = None  # A graph that exists may be used, but a new one would be wasted.
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Equal for every call that one graph could serve, sizes permitting."""
-        settings = environment.settings(self.device.type)
-        parts = (self.block.key, self.call.form, self.call.scalars, settings, self.symbolic, self.backend, self.mode)
+        options = (self.settings, environment.inductor_variables(), self.symbolic, self.backend, self.mode)
+        parts = (self.block.key, self.call.form, self.call.scalars, *options)
         label = re.sub(r"\W", "", type(self.block.module).__name__, flags=re.ASCII)[:60]
         return f"{label}-{digest(map(repr, parts))}"
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,9 +12,25 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from hotblocks import _torch
 from hotblocks._torch import pytree
-from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call, as_real
+from hotblocks.compiler.code import Code
 from hotblocks.errors import CannotCompileError
+
+
+class Traceable(Protocol):
+    """What a graph is made from: a snapshot of a block, or a graph that Dynamo has captured from one."""
+
+    module: nn.Module
+    substitutes: Mapping[str, nn.Module]
+    device: torch.device | None
+    has_complex_weights: bool
+    attributes: dict[str, str]
+    key: str
+    code: Code
+
+    def weights(self) -> list[Tensor]: ...
+
+    def compute(self, weights: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -24,7 +40,7 @@ class Trace:
     outputs: dict[str, Any]  # how to put the graph's tensors back into what the block returns
 
 
-def trace(block: Block, call: Call, *, symbolic: bool | Sequence[Collection[int]]) -> Trace:
+def trace(block: Traceable, call: Call, *, symbolic: bool | Sequence[Collection[int]]) -> Trace:
     """`symbolic` frees all sizes of the call's tensors, or some axes of each."""
     weights = [_stand_in(as_real(weight)) for weight in block.weights()]
     inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in call.inputs()]
@@ -43,12 +59,13 @@ def trace(block: Block, call: Call, *, symbolic: bool | Sequence[Collection[int]
                 torch.view_as_complex(tensor) if original.is_complex() else tensor
                 for tensor, original in zip(tensors, originals, strict=True)
             ]
-            module = block.with_weights(restored[: len(weights)])
             args, kwargs = call.with_tensors(restored[len(weights) :])
-            return _split_result(type(module).forward(module, *args, **kwargs), outputs)
+            return _split_result(block.compute(restored[: len(weights)], args, kwargs), outputs)
 
     program = torch.export.export(Pure(), (*weights, *inputs), dynamic_shapes=(tuple(sizes),), strict=False)
     _check_reads_nothing_outside(program)
+    if _torch.draws_random_numbers(program.graph_module):
+        raise CannotCompileError("it draws random numbers, as dropout does in training mode. Call .eval()")
     # With no decompositions this only removes in-place operations and writes autocast's casts into the graph.
     program = program.run_decompositions({})
     if any(output.kind != OutputKind.USER_OUTPUT for output in program.graph_signature.output_specs):

@@ -1,25 +1,23 @@
-"""Python values as text that is the same in every process, for the store's keys."""
+"""Plain values and library objects as text that is the same in every process, for the store's keys."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import contextvars
 import enum
 import functools
 import hashlib
-import inspect
-import logging
 import operator
-import sys
-import threading
+import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from hotblocks import _torch
+from hotblocks.compiler.provenance import MODEL_LIBRARIES, is_library, package_of
 from hotblocks.compiler.watch import Watch
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum)
@@ -29,23 +27,14 @@ OUTSIDE = frozenset(
     | {"fuse_lora"}
 )
 _CODE = operator.attrgetter("__code__")
-_MOST_NUMBERS_READ = 256
-_VERSIONED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "triton"}) - {"__main__"}
+_IMMUTABLE = frozenset({*SCALARS, range, type(...), torch.layout, torch.memory_format})
+_PYBIND = re.compile("PyCapsule|pybind11_")  # what pybind11 binds a plain function to
+_INERT = (np.ufunc, types.UnionType, types.GenericAlias, types.MemberDescriptorType, types.GetSetDescriptorType)
+_WRITTEN_IN_C = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def digest(parts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:32]
-
-
-def is_versioned(module_name: str | None) -> bool:
-    """Whether a library's version stands for its code, so that there is no need to read it."""
-    return (module_name or "builtins").partition(".")[0] in _VERSIONED
-
-
-def is_versioned_code(value: Any) -> bool:
-    """The same of a class or function. A wrapper takes the name of what it wraps, so both have to be a library's."""
-    written_in = value.__globals__.get("__name__", "__main__") if isinstance(value, types.FunctionType) else None
-    return is_versioned(getattr(value, "__module__", None)) and is_versioned(written_in)
 
 
 def qualified_name(definition: Any) -> str:
@@ -60,15 +49,21 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 class Speller:
-    """Spells values out. It collects the classes and functions that it meets, and watches what can change."""
+    """Spells values out. It collects the classes and functions that it meets, and watches what can change.
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch = watch
+    It knows a fixed list of kinds. Any other value is *foreign*: it is named in `foreign`, nothing in it is watched,
+    and its text holds in this process only.
+    """
+
+    def __init__(self, watch: Watch, *, in_library: bool = False) -> None:
+        """`in_library` is for a library's own globals, among which a logger, a lock or a type hint is at home."""
+        self.watch, self._in_library = watch, in_library
         self.definitions: dict[Any, str] = {}
+        self.foreign: list[str] = []
         self._open: set[int] = set()
 
     def spell(self, value: Any) -> str:
-        if isinstance(value, SCALARS):
+        if type(value) in _IMMUTABLE:
             return repr(value)
         if isinstance(value, type | types.FunctionType):
             if value not in self.definitions:
@@ -84,76 +79,101 @@ class Speller:
             self._open.remove(id(value))
 
     def _definition(self, value: type | types.FunctionType) -> str:
-        """Closures, and classes made inside a function, differ under one name."""
-        if is_versioned_code(value):
-            return ""
+        """Closures differ under one name."""
+        package = package_of(value)
+        if not is_library(package):
+            if isinstance(value, type):
+                return self._refuse(value, f"the class {value.__name__}")
+            self.watch.add_measure(_CODE, value)
+            return self._refuse(value, f"the function {value.__code__.co_name}") + _bytecode(value.__code__)
         if isinstance(value, type):
-            members = vars(value).items() if "<locals>" in value.__qualname__ else ()
-            return "".join(self.spell(member) for name, member in members if name[0] != "_" or name == "__call__")
-        parts = [_bytecode(value.__code__)]
-        self.watch.add_measure(_CODE, value)  # IPython's autoreload replaces it
-        for name in ("__defaults__", "__kwdefaults__"):
+            return ""
+        is_read = is_worth_reading(value)
+        parts = [_bytecode(value.__code__)] if is_read else []
+        if is_read and package != "torch":
+            self.watch.add_measure(_CODE, value)  # IPython's autoreload replaces it
+        for name in ("__defaults__", "__kwdefaults__") if is_read else ():
             if defaults := getattr(value, name):
                 self.watch.add_attribute(value, name)
                 parts.append(self.spell(defaults))
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # a variable not yet assigned
-                self.watch.add_attribute(cell, "cell_contents")
                 content = cell.cell_contents
                 # `super()` encloses its own class, whose text would depend on which of the two was met first.
-                is_own_class = isinstance(content, type) and value.__qualname__.startswith(f"{content.__qualname__}.")
-                parts.append("" if is_own_class else self.spell(content))
-        return f":{digest(parts)}"
+                if isinstance(content, type) and value.__qualname__.startswith(f"{content.__qualname__}."):
+                    continue
+                if is_read:
+                    self.watch.add_attribute(cell, "cell_contents")
+                    parts.append(self.spell(content))
+                elif isinstance(content, types.FunctionType | types.MethodType | functools.partial):
+                    # A library's decorator, such as `torch.no_grad()`, can hold anyone's code.
+                    self.spell(getattr(content, "__func__", content))
+        return f":{digest(parts)}" if parts else ""
 
     def _contents(self, value: Any) -> str:
-        if isinstance(value, dict):
-            return self._items(value) + (self._items(vars(value)) if hasattr(value, "__dict__") else "")
+        package = package_of(type(value))
+        if not is_library(package):
+            return self._outline(value)
+        if isinstance(value, (*SCALARS, np.number, np.bool_)) or _torch.is_operator(value):
+            return repr(value).partition(" at 0x")[0]
+        if type(value) in (dict, OrderedDict, defaultdict) or (isinstance(value, dict) and package in MODEL_LIBRARIES):
+            factory = self.spell(value.default_factory) if isinstance(value, defaultdict) else ""
+            return factory + self._items(value) + self._items(getattr(value, "__dict__", None))
         if isinstance(value, list | tuple | set | frozenset):
             if isinstance(value, list | set):
                 self.watch.add_members(value)
             members = [self.spell(member) for member in value]
             return ",".join(sorted(members) if isinstance(value, set | frozenset) else members)
-        if isinstance(value, torch.Tensor | np.ndarray):
-            return self._measured(_array, value)
+        if isinstance(value, slice):
+            return self.spell((value.start, value.stop, value.step))
         if isinstance(value, functools.partial):
             return self.spell((value.func, value.args, value.keywords))
         if isinstance(value, types.MethodType):
             return self.spell((value.__func__, value.__self__))
-        if isinstance(value, types.ModuleType | types.BuiltinFunctionType | logging.Logger):
-            return f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
-        if isinstance(value, torch.nn.Module):
-            self.watch.add_members(vars(value).values())
-            return self.spell(tuple(item for item in vars(value).items() if item[0] not in OUTSIDE))
-        if isinstance(value, contextvars.ContextVar):
-            return self._read(lambda: [value.get(None)])
-        if isinstance(value, threading.local):
-            return self._read(lambda: [*vars(value), *vars(value).values()])
-        if isinstance(value, types.SimpleNamespace | argparse.Namespace) or not is_versioned(type(value).__module__):
-            return self._items(getattr(value, "__dict__", {})) + self._slots(value)
-        if hasattr(value, "__wrapped__"):  # as under functools.lru_cache
+        if isinstance(value, _WRITTEN_IN_C):
+            # Others are bound to an object, as `random.random` and a dict's `get` are.
+            owner = getattr(value, "__self__", None)
+            is_unbound = isinstance(owner, types.ModuleType | type | None) or _PYBIND.match(type(owner).__name__)
+            if is_unbound and is_library(package_of(value)):
+                return qualified_name(value)
+        elif isinstance(value, functools._lru_cache_wrapper):
             return self.spell(value.__wrapped__)
-        if isinstance(value, types.MemberDescriptorType):  # which cannot change
-            return repr(value)
-        return "" if " at 0x" in repr(value) else self._measured(repr, value)
+        elif isinstance(value, torch.Tensor | np.ndarray | torch.nn.Module):
+            pass  # Their values can change unseen.
+        elif package in MODEL_LIBRARIES and package != "torch" and not hasattr(type(value), "__slots__"):
+            return self._items(vars(value))
+        elif self._in_library and (package in ("logging", "re", "typing") or isinstance(value, _INERT)):
+            return ""
+        return self._refuse(value, f"a {type(value).__name__}")
 
-    def _items(self, table: Mapping[Any, Any]) -> str:
+    def _items(self, table: Mapping[Any, Any] | None) -> str:
+        if table is None:
+            return ""
         self.watch.add_members(table.keys())
         self.watch.add_members(table.values())
         return ",".join(f"{self.spell(key)}:{self.spell(member)}" for key, member in table.items())
 
-    def _slots(self, value: Any) -> str:
-        if not hasattr(type(value), "__slots__"):
-            return ""
-        names = [name for name, _ in inspect.getmembers(type(value), inspect.ismemberdescriptor) if name[:2] != "__"]
-        return self._read(lambda: [getattr(value, name, None) for name in names])
+    def _outline(self, value: Any) -> str:
+        """An instance of a foreign class. Two that hold the same have one text, and so share a bundle's graph."""
+        name = self._refuse(value, f"a {type(value).__name__}")
+        if any(base is not object and "__dict__" not in dir(base) for base in type(value).__mro__):
+            return name
+        if hasattr(type(value), "__slots__") or not hasattr(value, "__dict__"):
+            return name
+        return repr([(key, item if type(item) in _IMMUTABLE else id(item)) for key, item in vars(value).items()])
 
-    def _read(self, read: Callable[[], list[Any]]) -> str:
-        self.watch.add_reading(read)
-        return self.spell(tuple(read()))
+    def _refuse(self, value: Any, what: str) -> str:
+        self.foreign.append(what)
+        return f"@{id(value):x}"
 
-    def _measured(self, measure: Callable[[Any], str], value: Any) -> str:
-        self.watch.add_measure(measure, value)
-        return measure(value)
+
+def is_worth_reading(function: types.FunctionType) -> bool:
+    """Whether to follow the names in a function. Of torch, only layers and functional forms: the rest is all of it."""
+    package = package_of(function)
+    if package == "torch":
+        home = function.__globals__["__name__"]
+        return home.startswith(("torch.nn.", "torch.functional")) and home != "torch.nn.modules.module"
+    return package in MODEL_LIBRARIES
 
 
 @functools.lru_cache(maxsize=4096)
@@ -163,11 +183,3 @@ def _bytecode(outer: types.CodeType) -> str:
         constants = tuple(constant for constant in code.co_consts if not isinstance(constant, types.CodeType))
         parts += [code.co_code.hex(), *code.co_names, *code.co_varnames, Speller(Watch()).spell(constants)]
     return digest(parts)
-
-
-def _array(value: torch.Tensor | np.ndarray) -> str:
-    """Tracing refuses a graph that computes with a tensor found here, but code can still read its size or a number."""
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
-    numbers = value.tolist() if value.numel() <= _MOST_NUMBERS_READ and not value.is_meta else None
-    return f"{value.dtype}{value.device}{value.shape}{numbers}"

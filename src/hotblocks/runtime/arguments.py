@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hotblocks.compiler.code import read_code
+from hotblocks.compiler.provenance import is_library, package_of
 from hotblocks.runtime.forwards import own_forward
 
 
@@ -24,15 +24,24 @@ class Rewording:
             if parameter.name == "timestep" and all(kind in str(parameter.annotation) for kind in ("Tensor", "int"))
         ]
         self._extras = [p.name for p in parameters if p.name.endswith("attention_kwargs") and p.default is None]
-        # A call's LoRA scale leaves an empty dict where there was None. diffusers' own blocks take both alike.
-        self._none_is_empty = getattr(type(module).forward, "__module__", "").startswith("diffusers.")
+        self._is_diffusers = package_of(type(module).forward) == "diffusers"
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    def without_lora_scale(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         """The arguments, and any LoRA scale that was taken out of them for the caller to apply."""
-        if not (self._timesteps or self._extras):
-            return args, kwargs, None
-        by_position, by_name, scale = list(args), dict(kwargs), None
-        for name in (*self._timesteps, *self._extras):
+        for name in self._extras:
+            if type(value := kwargs.get(name)) is dict and "scale" in value and self._scales_its_adapters():
+                return {**kwargs, name: {key: item for key, item in value.items() if key != "scale"}}, value["scale"]
+        return kwargs, None
+
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_library_code: bool
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        # A call's LoRA scale leaves an empty dict where there was None. diffusers' own blocks take both alike.
+        names = (*self._timesteps, *self._extras) if is_library_code and self._is_diffusers else self._timesteps
+        if not names:
+            return args, kwargs
+        by_position, by_name = list(args), dict(kwargs)
+        for name in names:
             table: Any = by_position if self._positions[name] < len(args) else by_name
             key: Any = self._positions[name] if table is by_position else name
             value = table[key] if table is by_position else table.get(key)
@@ -40,16 +49,14 @@ class Rewording:
                 # An int would be compiled in, and a tensor on the host would rule out CUDA graphs.
                 if type(value) is int or (isinstance(value, Tensor) and value.ndim == 0):
                     table[key] = torch.as_tensor(value, device=_device_of(self._module))
-            elif value is None and self._none_is_empty:
+            elif value is None:
                 table[key] = {}
-            elif type(value) is dict and table is by_name and "scale" in value and self._scales_its_adapters:
-                scale, table[key] = value["scale"], {key: item for key, item in value.items() if key != "scale"}
-        return tuple(by_position), by_name, scale
+        return tuple(by_position), by_name
 
-    @functools.cached_property
     def _scales_its_adapters(self) -> bool:
         """A model that is compiled whole sets peft's scales in its own `forward`, where a graph has no peft layers."""
-        return "scale_lora_layers" in read_code(frozenset([type(self._module)])).names
+        kind = type(self._module)
+        return is_library(package_of(kind.forward)) and "scale_lora_layers" in read_code(frozenset([kind])).names
 
 
 def _device_of(module: nn.Module) -> torch.device:

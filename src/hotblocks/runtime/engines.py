@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hotblocks.adapters.padded import Padded
 from hotblocks.compiler.binding import Binder, Binding
-from hotblocks.compiler.block import Block
+from hotblocks.compiler.tracing import Traceable
 from hotblocks.runtime.session import Session
 
 # A UNet has an engine for each shape, and each holds a copy of the weights.
@@ -19,11 +19,11 @@ MOST_ENGINES = 4
 class Engines:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._block: Block | None = None
+        self._block: Traceable | None = None
         self._held: list[int] = []
         self._bindings: dict[Binder, Binding] = {}
 
-    def run(self, binder: Binder, block: Block, weights: list[Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
+    def run(self, binder: Binder, block: Traceable, weights: list[Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
         if block is not self._block:
             self._block, self._held = block, self._weights_to_hold(block, weights)
         binding = self._bindings.pop(binder, None)
@@ -42,7 +42,7 @@ class Engines:
         with torch.autocast(device_type, enabled=False):  # The graph holds its casts.
             return binding.run(weights, inputs)
 
-    def _weights_to_hold(self, block: Block, weights: list[Tensor]) -> list[int]:
+    def _weights_to_hold(self, block: Traceable, weights: list[Tensor]) -> list[int]:
         session, options = self._session, self._session.options
         if options.cuda_graphs or options.mode != "default":
             session.notify(f"The {options.backend} back end launches its own kernels: no `mode`, and no CUDA graphs.")

@@ -19,6 +19,11 @@ class StandIn:
         return inspect.signature(self.inner or own_forward(self.module))
 
     @property
+    def __code__(self) -> Any:
+        # Dynamo reads it of an fx module's `forward`.
+        return type(self.module).forward.__code__
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         """accelerate binds its mixed precision round this. Round a plain callable, a copy would run the original."""
 

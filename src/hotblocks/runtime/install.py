@@ -7,7 +7,7 @@ from torch import nn
 from hotblocks import _torch, survey
 from hotblocks.options import Options
 from hotblocks.runtime import forwards, step_cache, tiling
-from hotblocks.runtime.kernel_runner import runner_kind_for
+from hotblocks.runtime.runner import Runner
 from hotblocks.runtime.session import Session
 
 
@@ -43,7 +43,7 @@ def _put_runners(model: nn.Module, session: Session, *, cut: bool) -> None:
     regions = survey.streamed_regions(model) if by_blocks else survey.find_regions(model)
     for region in regions:
         symbolic = {"dynamic": True, "static": False}.get(session.options.shapes, region.symbolic)
-        kind = (not region.path and step_cache.runner_kind(model, session.options)) or runner_kind_for(region.module)
+        kind = (not region.path and step_cache.runner_kind(model, session.options)) or Runner
         runner = kind(region.module, f"{name}.{region.path}".rstrip("."), symbolic, session)
         if not forwards.put_innermost(runner):
             del session.not_called[runner.name]

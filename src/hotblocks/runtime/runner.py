@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hotblocks import _torch
+from hotblocks import _torch, attention
 from hotblocks.adapters import Adaptation
 from hotblocks.compiler import environment
 from hotblocks.compiler.backends import resolve_backend
 from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call, as_real
+from hotblocks.compiler.capture import CapturedGraph
 from hotblocks.compiler.graph import Graph
-from hotblocks.compiler.rehearsal import Rehearsal
+from hotblocks.compiler.rehearsal import BlockRehearsal, Rehearsal
 from hotblocks.compiler.request import Request
-from hotblocks.errors import CannotCompileError, HotblocksError, NeedsFixedNumbersError, first_line
+from hotblocks.compiler.tracing import Traceable
+from hotblocks.errors import CannotCompileError, HotblocksError, NeedsCaptureError, NeedsFixedNumbersError, first_line
 from hotblocks.runtime.arguments import Rewording
+from hotblocks.runtime.captures import Captures
 from hotblocks.runtime.churn import Churn
 from hotblocks.runtime.engines import Engines
 from hotblocks.runtime.forwards import StandIn, own_forward
@@ -35,18 +40,34 @@ from hotblocks.runtime.training import (
 )
 
 _MOST_REMEMBERED_CALLS = 256
+_ANY_KERNEL = contextlib.nullcontext()
+
+
+class _Snapshot(NamedTuple):
+    block: Block
+    adaptation: Adaptation
+    attention_kernel: SDPBackend | None
 
 
 class Runner(StandIn):
+    """Runs a block in the first of three ways that is sure to be right.
+
+    1. Library code that holds plain values: its graph is looked up with no tracing.
+    2. Anything else: Dynamo captures it in this process, and the captured graph is looked up by its hash.
+    3. What Dynamo cannot take, or no back end can compile: eager, and reported.
+    """
+
     def __init__(self, module: nn.Module, name: str, symbolic: bool, session: Session) -> None:
         # TensorRT needs to know how large a size can get, which only a bundle does.
         symbolic = symbolic and session.options.backend != "tensorrt"
         self.module, self.name, self.symbolic, self.session = module, name, symbolic, session
         self.place = 0  # where in the arena a streamed block's weights are, for this call
         self._reword = Rewording(module)
-        self._snapshot: tuple[Block, Adaptation] | None = None
+        self._snapshot: _Snapshot | None = None
         self._graphs: dict[Hashable, Graph] = {}
         self._repeats = Repeats()
+        self._captures = Captures(name, symbolic, session.captures)
+        self._captured_graphs: dict[Hashable, Graph] = {}
         self._engines = Engines(session)
         self._churn = Churn()
         self._installation = session.installation
@@ -71,8 +92,9 @@ class Runner(StandIn):
         if needs_gradients(self.module, args, kwargs):
             if self.module.training and self.session.options.memory not in (None, "auto"):
                 raise HotblocksError(NO_TRAINING_IN_A_BUDGET)
-            return self._trainer(args, kwargs)
-        args, kwargs, lora_scale = self._reword(args, kwargs)
+            with _held_to(attention.torch_kernel_of(self.module)):
+                return self._trainer(args, kwargs)
+        kwargs, lora_scale = self._reword.without_lora_scale(kwargs)
         if lora_scale is None:
             return self._call(args, kwargs)
         from diffusers.utils import scale_lora_layers, unscale_lora_layers
@@ -90,61 +112,94 @@ class Runner(StandIn):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rehearsal = None
         try:
-            block, adaptation, weights = self._current_block()
-            with adaptation.filled():
-                if repeat := self._repeats.find(args, kwargs):
-                    return self._run(block, weights, *repeat)
-                call = Call(args, kwargs, frees_numbers=self.symbolic and block.key not in self.session.fixed_numbers)
-                device = block.device or (call.tensors[0].device if call.tensors else torch.device("cpu"))
-                graph = self._graphs.get(_signature(call, device))
-                if graph is None:
-                    rehearsal = Rehearsal(block, call, device)
-                    graph, call = self._find_graph(block, call, device, rehearsal)
-                    if len(self._graphs) == _MOST_REMEMBERED_CALLS:
-                        self._graphs.clear()
-                    self._graphs[_signature(call, device)] = graph
-                self._repeats.add(call, graph, device)
-                return self._run(block, weights, graph, call.inputs(), device)
+            (block, adaptation, kernel), weights = self._current_block()
+            if not (why := block.foreign or self.session.impure.get(type(self.module)) or _foreign_mode()):
+                by_position, by_name = self._reword(args, kwargs, is_library_code=True)
+                with adaptation.filled(), _held_to(kernel):
+                    if repeat := self._repeats.find(by_position, by_name):
+                        return self._run(block, weights, *repeat)
+                    call, device = self._read_call(block, by_position, by_name)
+                    if (graph := self._graphs.get(_signature(block, call, device))) is None:
+                        rehearsal = BlockRehearsal(block, call, device)
+                        graph, call = self._find_graph(block, call, device, rehearsal, self._churn.why_not_compile())
+                        _remember(self._graphs, _signature(block, call, device), graph)
+                    self._repeats.add(call, graph, device)
+                    return self._run(block, weights, graph, call.inputs(), device)
+        except NeedsCaptureError as error:
+            why = self.session.impure[type(self.module)] = str(error)
         except CannotCompileError as error:
+            why = None
             self.session.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
-        # A block with side effects must not run twice.
-        return rehearsal.result if rehearsal and rehearsal.happened else own_forward(self.module)(*args, **kwargs)
+        if rehearsal and rehearsal.happened:  # A block with side effects must not run twice.
+            return rehearsal.result
+        return self._call_captured(block, why, args, kwargs) if why else own_forward(self.module)(*args, **kwargs)
 
-    def _current_block(self) -> tuple[Block, Adaptation, list[Tensor]]:
-        old = self._snapshot
-        weights = old[0].current_weights() if old and not old[1].changed() else None
-        if old and weights is not None:
-            block, adaptation = old
-        else:
+    def _call_captured(self, block: Block, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = type(self.module).__name__
+        try:
+            by_position, by_name = self._reword(args, kwargs, is_library_code=False)
+            with _held_to(attention.torch_kernel_of(self.module)):
+                capture = self._captures.find(block, why, by_position, by_name)
+                self.session.note(f"{kind} is traced in each process, since it has {why}.")
+                return capture.call(self.module, by_position, by_name, self._run_captured)
+        except CannotCompileError as error:
+            failure = error
+        try:
+            result = own_forward(self.module)(*args, **kwargs)
+        except Exception:  # The call was at fault, and a sound one may yet compile.
+            self.session.captures.failures.clear()
+            raise
+        self.session.fall_back(self.name, kind, str(failure), failure.__cause__)
+        return result
+
+    def _run_captured(self, captured: CapturedGraph, inputs: dict[str, Any]) -> Any:
+        call, device = self._read_call(captured, (), inputs)
+        if (graph := self._captured_graphs.get(_signature(captured, call, device))) is None:
+            rehearsal = Rehearsal(captured, call, device)
+            graph, call = self._find_graph(captured, call, device, rehearsal, self._captures.why_not_compile())
+            _remember(self._captured_graphs, _signature(captured, call, device), graph)
+        return self._run(captured, captured.weights(), graph, call.inputs(), device)
+
+    def _current_block(self) -> tuple[_Snapshot, list[Tensor]]:
+        snapshot = old = self._snapshot
+        weights = old.block.current_weights() if old and not old.adaptation.changed() else None
+        if snapshot is None or weights is None:
             try:
                 adaptation = self.session.families.adapt(self.module)
                 block = Block(self.module, adaptation.substitutes)
+                snapshot = _Snapshot(block, adaptation, attention.torch_kernel_of(self.module))
             except Exception as error:  # reading attributes runs their owners' code
                 raise CannotCompileError(f"its attributes could not be read ({first_line(error)})") from error
             if old:
-                self._churn.count_change(old[0], block)
+                self._churn.count_change(old.block, block)
                 if self.session.pager and (complaint := self.session.pager.outgrown()):
                     self.session.notify(complaint)
-            self._graphs, self._repeats, self._snapshot = {}, Repeats(), (block, adaptation)
+            self._graphs, self._repeats, self._snapshot = {}, Repeats(), snapshot
             weights = block.weights()
         self._churn.count_call()
-        if block.obstacle:
-            raise CannotCompileError(block.obstacle)
-        return block, adaptation, weights
+        if snapshot.block.obstacle:
+            raise CannotCompileError(snapshot.block.obstacle)
+        return snapshot, weights
 
-    def _find_graph(self, block: Block, call: Call, device: torch.device, rehearsal: Rehearsal) -> tuple[Graph, Call]:
+    def _read_call(self, block: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, torch.device]:
+        call = Call(args, kwargs, frees_numbers=self.symbolic and block.key not in self.session.fixed_numbers)
+        return call, block.device or (call.tensors[0].device if call.tensors else torch.device("cpu"))
+
+    def _find_graph(
+        self, block: Traceable, call: Call, device: torch.device, rehearsal: Rehearsal, why_not_now: str | None
+    ) -> tuple[Graph, Call]:
         session = self.session
-        backend = resolve_backend(session.options.backend, device)
-        mode, why_not_now = session.compile_mode, self._churn.why_not_compile()
+        options = resolve_backend(session.options.backend, device), session.compile_mode
+        settings = environment.settings(device.type)
         try:
-            request = Request(self.name, block, call, device, self.symbolic, backend, mode, rehearsal, why_not_now)
+            request = Request(self.name, block, call, device, self.symbolic, *options, settings, rehearsal, why_not_now)
             return session.library.graph_for(request), call
         except NeedsFixedNumbersError:
             session.fixed_numbers.add(block.key)
-            return self._find_graph(block, Call(call.args, call.kwargs), device, rehearsal)
+            return self._find_graph(block, Call(call.args, call.kwargs), device, rehearsal, why_not_now)
 
     def _run(
-        self, block: Block, weights: list[Tensor], graph: Graph, inputs: list[Tensor], device: torch.device
+        self, block: Traceable, weights: list[Tensor], graph: Graph, inputs: list[Tensor], device: torch.device
     ) -> Any:
         if graph.binder is not None:
             return graph.result(self._engines.run(graph.binder, block, weights, inputs))
@@ -155,5 +210,26 @@ class Runner(StandIn):
         return graph.result(graph.run(weights + inputs))
 
 
-def _signature(call: Call, device: torch.device) -> Hashable:
-    return call.form, call.shapes, call.scalars, environment.settings(device.type)
+def _signature(block: Traceable, call: Call, device: torch.device) -> Hashable:
+    return block.key, block.code.digest, call.form, call.shapes, call.scalars, environment.settings(device.type)
+
+
+def _remember(graphs: dict[Hashable, Graph], signature: Hashable, graph: Graph) -> None:
+    if len(graphs) == _MOST_REMEMBERED_CALLS:
+        graphs.clear()
+    graphs[signature] = graph
+
+
+def _foreign_mode() -> str | None:
+    for mode in _torch.function_modes():
+        if _torch.device_set_by(mode) is None:
+            return f"the function mode {type(mode).__name__} round it"
+    return None
+
+
+def _held_to(kernel: SDPBackend | None) -> contextlib.AbstractContextManager[Any]:
+    """diffusers selects its `_native_*` back ends with `sdpa_kernel`, of which a graph keeps no trace.
+
+    So that is entered round the whole block, and holds while the graph is built and while it runs.
+    """
+    return _ANY_KERNEL if kernel is None else sdpa_kernel(kernel)

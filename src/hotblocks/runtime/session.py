@@ -17,6 +17,7 @@ from hotblocks.compiler.training import TrainingLibrary
 from hotblocks.errors import HotblocksError, HotblocksWarning
 from hotblocks.options import Options
 from hotblocks.runtime.accelerator import GRAPH_POOLS
+from hotblocks.runtime.captures import SharedCaptures
 from hotblocks.runtime.cuda_graphs import CudaGraphs
 from hotblocks.runtime.report import EagerRecord, GraphRecord, summarise
 
@@ -36,6 +37,10 @@ class Session:
         self.families = Families()
         self.installation = object()  # replaced whenever the runners are
         self.fixed_numbers: set[str] = set()  # the keys of blocks whose int arguments have to be compiled in
+        self.captures = SharedCaptures()
+        self.impure: dict[
+            type, str
+        ] = {}  # the classes of blocks that were taken for pure, and what they proved to have
         self.configure(options)
 
     def configure(self, options: Options) -> None:
@@ -52,6 +57,7 @@ class Session:
         self._eager: dict[str, dict[str, None]] = defaultdict(dict)
         self.library.forget_failures()
         self.training.forget_failures()
+        self.captures.failures.clear()
         wanted = options.cuda_graphs
         if wanted is None and options.mode != "default":
             wanted = options.mode in _GRAPH_MODES

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotblocks import _torch
 from hotblocks.errors import HotblocksError
 from hotblocks.survey.regions import find_regions, is_autoencoder, why_eager
 from hotblocks.survey.wrappers import unwrap
@@ -18,9 +19,13 @@ def components_of(model: Any) -> dict[str, nn.Module]:
     """A pipeline's models by name, or a module by the name of its class."""
     if isinstance(model, nn.Module):
         module = unwrap(model)
+        if _torch.is_torchscript(module):
+            raise HotblocksError("torch's compiler cannot read TorchScript. Use the module that it was made from.")
         return {type(module).__name__: module}
     attributes = vars(model) if hasattr(type(model), "components") else {}
     found = {name: unwrap(value) for name, value in attributes.items() if isinstance(value, nn.Module)}
+    # A pipeline's scripted parts, such as a safety checker, are left as they are.
+    found = {name: module for name, module in found.items() if not _torch.is_torchscript(module)}
     if not found:
         hint = " To load one by name, use hotblocks.load." if isinstance(model, str | os.PathLike) else ""
         raise HotblocksError(f"Expected a diffusers pipeline or a torch.nn.Module, not a {type(model).__name__}.{hint}")

@@ -33,7 +33,7 @@ def why_eager(model: nn.Module, *, in_pipeline: bool) -> str | None:
         return None
     if is_autoencoder(model):
         return "it runs once an image and would compile again for each size; optimize it directly to compile it"
-    if any(base.__module__.startswith("transformers.") for base in type(model).__mro__):
+    if any(str(base.__module__).startswith("transformers.") for base in type(model).__mro__):
         return "it runs once an image, too seldom to repay compiling"
     return None
 

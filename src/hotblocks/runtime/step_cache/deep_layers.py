@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.runtime.forwards import envelope_of
-from hotblocks.runtime.kernel_runner import runner_kind_for
 from hotblocks.runtime.runner import Runner
 from hotblocks.runtime.step_cache.entrance import Entrance
 from hotblocks.runtime.step_cache.history import History
@@ -91,7 +90,7 @@ class TappedRunner(Runner):
         alias = object.__new__(_tapped_class(kind))
         object.__setattr__(alias, "__dict__", vars(self.module))
         names = (self.name, f"{self.name} without its deep layers")
-        return [runner_kind_for(alias)(alias, name, self.symbolic, self.session) for name in names]
+        return [Runner(alias, name, self.symbolic, self.session) for name in names]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         entrance = None if torch.compiler.is_dynamo_compiling() else envelope_of(self.module)

@@ -1,0 +1,207 @@
+"""A child process that builds graphs while this one has other threads at work.
+
+Tracing and compiling change the whole process while they last: torch replaces `nn.Module.__call__`, turns oneDNN and
+cuDNN off, and at the end winds the random generators back. With no other thread there is nobody to disturb, and
+building here saves the seconds that a child takes to start.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib
+import io
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotblocks import _torch
+from hotblocks.compiler import environment
+from hotblocks.compiler.call import Call
+from hotblocks.compiler.request import Request
+from hotblocks.errors import CannotCompileError, NeedsCaptureError, first_line, is_out_of_memory
+
+Build = Callable[[Request, Path], dict[str, Any]]
+
+# Threads that these modules start run no model, and draw no random numbers.
+HARMLESS = ["hotblocks.weights.", "hotblocks.parallel.", "torch._inductor.", "tqdm.", "rich."]
+_SECONDS_IDLE = 30  # after which the child gives its memory back
+_LOCK = threading.Lock()
+_log = logging.getLogger("hotblocks")
+
+
+def other_threads_are_at_work() -> bool:
+    """Only a thread can start another, so a False holds for as long as the caller is busy."""
+    own = {threading.get_ident(), _worker and _worker.timer and _worker.timer.ident}
+    return not all(_is_harmless(frame) for thread, frame in sys._current_frames().items() if thread not in own)
+
+
+def _is_harmless(innermost: FrameType) -> bool:
+    modules, frame = [], innermost
+    while frame is not None:
+        modules.append(frame.f_globals.get("__name__", ""))
+        frame = frame.f_back  # type: ignore[assignment]
+    if modules[0] == "concurrent.futures.thread":  # waiting for work, which only a thread can give it
+        return True
+    starter = next((name for name in reversed(modules) if name not in ("threading", "concurrent.futures.thread")), "")
+    return starter.startswith(tuple(HARMLESS))
+
+
+def build_in_child(build: Build, request: Request, folder: Path) -> dict[str, Any]:
+    """What `build(request, folder)` would do here."""
+    global _worker
+    try:
+        job = _pickled_job(build, request, folder)
+    except Exception as error:
+        raise NeedsCaptureError(f"what cannot be sent to another process ({first_line(error)})") from error
+    with _LOCK:
+        if _worker is None or not _worker.is_running():
+            _worker = _Worker()
+        outcome, result, notices = _worker.ask(job)
+    for message, category in notices:
+        warnings.warn(message, category, stacklevel=2)
+    if outcome is not None:
+        raise outcome(result)
+    return dict(result)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        _log.debug("Starting a process to compile in, since other threads are at work.")
+        path = os.pathsep.join(each or os.getcwd() for each in sys.path)
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"},
+        )
+        self._environment, self._parent = environment.inductor_variables(), os.getpid()
+        self.timer: threading.Timer | None = None
+        atexit.register(self._stop)
+
+    def is_running(self) -> bool:
+        if self._environment != environment.inductor_variables():
+            self._stop()
+        return self._parent == os.getpid() and self._process.poll() is None
+
+    def ask(self, job: bytes) -> Any:
+        assert self._process.stdin and self._process.stdout
+        if self.timer:
+            self.timer.cancel()
+        try:
+            pickle.dump(job, self._process.stdin)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except BaseException as error:  # After Ctrl-C, too, the child must not go on writing into the store.
+            self._stop()
+            if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
+                status = self._process.returncode
+                raise CannotCompileError(f"the process that was compiling it ended with status {status}") from error
+            raise
+        self.timer = threading.Timer(_SECONDS_IDLE, self._stop_if_idle)
+        self.timer.daemon = True
+        self.timer.start()
+        return answer
+
+    def _stop_if_idle(self) -> None:
+        with _LOCK:
+            if self.timer is threading.current_thread() and not self.timer.finished.is_set():
+                self._stop()
+
+    def _stop(self) -> None:
+        atexit.unregister(self._stop)
+        if self._parent == os.getpid() and self._process.returncode is None:
+            self._process.kill()
+            with contextlib.suppress(OSError, ValueError):
+                self._process.communicate()
+
+
+_worker: _Worker | None = None
+
+
+def _pickled_job(build: Build, request: Request, folder: Path) -> bytes:
+    import cloudpickle  # It also takes the lambdas that some of diffusers' layers hold.
+
+    call = request.call
+    without_values = set(map(id, (*request.block.weights(), *call.tensors)))
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if id(value) in without_values:
+                return _tensor_like, (value.dtype, value.device, value.shape, value.stride(), type(value))
+            if isinstance(value, nn.Module):  # whose own `__getstate__` may refuse
+                return object.__new__, (type(value),), vars(value)
+            if _torch.is_operator(value):
+                return _operator, _torch.operator_path(value)
+            return super().reducer_override(value)
+
+    options = (request.device, request.symbolic, request.backend, request.mode, request.settings)
+    expected = (request.key, request.block.code.digest)
+    job = io.BytesIO()
+    Pickler(job).dump((build, request.name, request.block, call.args, call.kwargs, bool(call.free_numbers), options))
+    pickle.dump((expected, folder.absolute()), job)
+    return job.getvalue()
+
+
+def _tensor_like(dtype: torch.dtype, device: torch.device, shape: Any, strides: Any, kind: type) -> Tensor:
+    """Tracing reads no values, so all tensors on a device share one piece of memory."""
+    memory = _memory.setdefault(device, torch.UntypedStorage(0, device=device))
+    tensor = torch.empty(0, dtype=dtype, device=device).set_(memory, 0, shape, strides)
+    return nn.Parameter(tensor, requires_grad=False) if kind is nn.Parameter else tensor
+
+
+_memory: dict[torch.device, torch.UntypedStorage] = {}
+
+
+def _operator(*path: str) -> Any:
+    """A package registers its operators as it is imported, and mostly under its own name."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module(path[0])
+    found = torch.ops
+    for name in path:
+        found = getattr(found, name)
+    return found
+
+
+def serve() -> None:
+    """The child's main function. It ends when the parent closes its input, or dies."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a compiler prints must not get among the answers.
+    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        while True:
+            job = pickle.load(sys.stdin.buffer)
+            with warnings.catch_warnings(record=True) as caught:
+                answer = _answer(io.BytesIO(job))
+            notices = [(str(each.message), each.category) for each in caught if "hotblocks" in each.category.__module__]
+            pickle.dump((*answer, notices), answers)
+            answers.flush()
+            _memory.clear()
+
+
+def _answer(job: io.BytesIO) -> tuple[type[Exception] | None, Any]:
+    try:
+        build, name, block, args, kwargs, frees_numbers, options = pickle.load(job)
+        expected, folder = pickle.load(job)
+    except Exception as error:
+        return NeedsCaptureError, f"what another process does not have ({first_line(error)})"
+    try:
+        request = Request(name, block, Call(args, kwargs, frees_numbers=frees_numbers), *options, None)  # type: ignore[call-arg]
+        if (request.key, block.code.digest) != expected:
+            return NeedsCaptureError, "library code that is set up otherwise than in a new process"
+        with environment.applied(request.settings, request.device.type):
+            return None, build(request, folder)
+    except CannotCompileError as error:
+        return CannotCompileError, str(error)
+    except Exception as error:
+        return MemoryError if is_out_of_memory(error) else CannotCompileError, first_line(error)

@@ -1,0 +1,104 @@
+"""Which of Dynamo's captures serves a call of a block with foreign code in it, and when to make another."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from hotblocks._torch import pytree
+from hotblocks.compiler.block import Block
+from hotblocks.compiler.capture import Capture
+from hotblocks.compiler.progress import progress
+from hotblocks.errors import CannotCompileError
+
+MOST_CAPTURES_IN_A_ROW = 4
+_MOST_KEPT = 16  # for each block
+# Guidance calls a block twice a step, so a capture that serves this many more calls has outlasted its step.
+_CALLS_TO_SETTLE = 2
+_KEEPS_CHANGING = (
+    "something that its code reads, such as a counter or a scale, keeps changing, and each value needs a graph. "
+    "Make it a tensor"
+)
+
+
+@dataclass
+class _Refusal:
+    """A reason to run eager. What caused it may pass unseen, so Dynamo gets another try at ever longer intervals."""
+
+    reason: str
+    next_try: int
+    calls: int = 0
+
+    def is_due(self) -> bool:
+        self.calls += 1
+        if due := self.calls >= self.next_try:
+            self.next_try *= 2
+        return due
+
+
+class SharedCaptures:
+    """What the blocks of one model have in common, so that those of a kind are traced once."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.by_structure: dict[str, weakref.WeakSet[Capture]] = defaultdict(weakref.WeakSet)
+        self.failures: dict[Hashable, _Refusal] = {}
+
+
+class Captures:
+    """Those of one block."""
+
+    def __init__(self, name: str, symbolic: bool, shared: SharedCaptures) -> None:
+        self._name, self._symbolic, self._shared = name, symbolic, shared
+        self._recent: list[Capture] = []
+        self._captured_at: list[Hashable] = []  # the sizes of the calls that were traced since it last settled
+        self._hits = 0
+        self._churn: _Refusal | None = None
+
+    def find(self, block: Block, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+        """`why` says what is foreign in it."""
+        capture = next((each for each in self._recent if each.serves(block, args, kwargs)), None)
+        if capture is None:
+            with self._shared.lock:
+                capture = self._find_elsewhere(block, why, args, kwargs)
+            self._recent, self._hits = [capture, *self._recent][:_MOST_KEPT], 0
+            return capture
+        if capture is not self._recent[0]:
+            self._recent = [capture, *(each for each in self._recent if each is not capture)]
+        self._hits += 1
+        if self._hits >= _CALLS_TO_SETTLE:
+            self._captured_at, self._churn = [], None
+        return capture
+
+    def why_not_compile(self) -> str | None:
+        return self._churn.reason if self._churn else None
+
+    def _find_elsewhere(self, block: Block, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+        others = self._shared.by_structure[block.structure]
+        if capture := next((each for each in others if each.serves(block, args, kwargs)), None):
+            return capture
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        sizes = tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
+        kind = (block.structure, block.code.digest, why, str(structure), tuple(map(type, leaves)))
+        failure = self._shared.failures.get(kind)
+        if self._captured_at.count(sizes) >= MOST_CAPTURES_IN_A_ROW:
+            self._churn = self._churn or _Refusal(_KEEPS_CHANGING, next_try=8)
+        if (refusal := failure or self._churn) and not refusal.is_due():
+            self._hits = 0
+            raise CannotCompileError(refusal.reason)
+        try:
+            with progress(f"Tracing {self._name}, which has {why}"):
+                capture = Capture(block, args, kwargs, symbolic=self._symbolic)
+        except CannotCompileError as error:
+            self._shared.failures.setdefault(kind, _Refusal(str(error), next_try=64))
+            raise
+        self._shared.failures.pop(kind, None)
+        self._captured_at.append(sizes)
+        others.add(capture)
+        return capture
