@@ -57,6 +57,28 @@ def test_a_unet_trains_by_blocks_and_still_infers_as_one_graph(store, tmp_path):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+class TwoStreams(Block):
+    def forward(self, image, text):
+        return self.linear(image) + text, self.norm(text).transpose(0, 1)
+
+
+@pytest.mark.codegen
+def test_weights_behind_an_unused_output_get_no_gradient():
+    def without_gradient(model, uses_text):
+        model.zero_grad()
+        image, text = tokens(2), tokens(2, seed=1).requires_grad_()
+        for block in model.blocks:
+            image, text = block(image.requires_grad_(), text)
+        (text.square() if uses_text else image).sum().backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    model, twin = with_twin(Stack(TwoStreams, depth=2).train(), backend="auto", strict=True)
+    for uses_text, unused in ((False, 2), (True, 4)):
+        expected = without_gradient(twin, uses_text)
+        assert sum(gradient is None for gradient in expected.values()) == unused
+        torch.testing.assert_close(without_gradient(model, uses_text), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_lora_with_dropout_trains_under_checkpointing():
     model, twin = with_twin(checkpointed(denoiser("flux")), strict=True)
     for each in (model, twin):

@@ -21,6 +21,7 @@ from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call
 from hotblocks.compiler.progress import progress
 from hotblocks.compiler.reasons import why_failed
+from hotblocks.compiler.unused_outputs import inputs_behind_outputs, sparing_unused
 from hotblocks.errors import CannotCompileError, is_out_of_memory
 
 _NUMBERS = itertools.count(1)
@@ -110,10 +111,11 @@ class _Function:
 
     def _build(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         eager = self.record.backend == "eager"
+        behind = inputs_behind_outputs(graph)
         with plain_inductor_folders():
             compiled = graph.forward if eager else _torch.compile_with_backward(graph, inputs, self._mode)
         self._built = True
-        return compiled
+        return compiled if eager else sparing_unused(compiled, behind)
 
 
 def _forward(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
