@@ -1,10 +1,12 @@
 import copy
+import functools
 import itertools
 import math
 import pickle
 import warnings
 from types import SimpleNamespace
 
+import accelerate
 import diffusers
 import pytest
 import tiny_pipelines
@@ -269,9 +271,8 @@ def test_first_and_last_blocks_run_and_no_others():
     for index, block in enumerate(model.blocks):
         block.linear.register_forward_hook(lambda *_, index=index: ran.append(index))
     steps(model, 1)
-    ran.clear()
     model(X, 0.5)
-    assert ran == [0, 1, 5]
+    assert ran[6:] == [0, 1, 5]
 
 
 def test_each_order_is_closer_than_the_one_before():
@@ -503,6 +504,45 @@ def test_any_edit_between_steps_takes_effect_at_once_and_nothing_else_stops_skip
         for x in (X, -X)[:branches]:
             assert_matches(*(model(x, -step * 1e-12, **keywords) for model in models))
     assert pattern(models[0]) == ["#" + "".join("#" if edit else "." for edit in edits)] * branches
+
+
+GAIN = 1.0
+
+
+def scaling_hook(module, inputs, output, scale=1.0):
+    return output * scale * GAIN
+
+
+class SlottedHook:
+    __slots__ = ("scale",)
+
+    def __call__(self, module, inputs, output):
+        return output * self.scale
+
+
+@pytest.mark.parametrize("where", ["global", "closure", "partial", "slot"])
+def test_a_scale_that_a_hook_reads_takes_effect_at_that_step(where, monkeypatch):
+    model, held, slotted = cached(), 1.0, SlottedHook()
+    partial = functools.partial(scaling_hook, scale=1.0)
+    for hook in (partial, slotted, lambda module, inputs, output: output * held):
+        model.blocks[3].linear.register_forward_hook(hook)
+    for step, scale in enumerate([1.0, 1.0, 0.9, 0.9]):
+        scales = {"global": 1.0, "closure": 1.0, "partial": 1.0, "slot": 1.0, where: scale}
+        monkeypatch.setitem(globals(), "GAIN", scales["global"])
+        held, partial.keywords["scale"], slotted.scale = scales["closure"], scales["partial"], scales["slot"]
+        model(X, -step)
+    assert pattern(model) == ["#.#."]
+
+
+@pytest.mark.parametrize("offload", ["accelerate", "diffusers"])
+def test_weights_that_another_library_moves_are_no_change(offload):
+    pipe = tiny_pipelines.build("wan")  # Its transformer has a weight of its own, beside those of its layers.
+    if offload == "accelerate":
+        accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
+    else:
+        pipe.transformer.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1)
+    picture("wan", hotblocks.optimize(pipe, compile=False, step_cache=EVERY_OTHER))
+    assert pattern(pipe) == ["##.#.#"] * 2
 
 
 def test_a_scale_that_each_branch_sets_for_itself_is_no_change():

@@ -5,9 +5,12 @@ Each is read into a flat list, and two lists are compared by value. So a scale t
 
 from __future__ import annotations
 
+import functools
 import re
+import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -21,8 +24,10 @@ Reading = list[Any]
 
 # Their objects keep accounts of calls, and hold no settings of the model's.
 _MACHINERY = re.compile(r"(torch|hotblocks|accelerate|diffusers\.hooks|logging|threading)\b")
-_MODEL_LIBRARIES = re.compile(r"(builtins|types|torch|hotblocks|diffusers|transformers|peft)\b")
-_UNUSED_BY_A_CALL = re.compile("_.*(backward|state_dict)_.*hooks")
+_MODEL_LIBRARIES = re.compile(r"(builtins|types|torch|hotblocks|accelerate|diffusers|transformers|peft)\b")
+_UNUSED_BY_A_CALL = frozenset(
+    filter(re.compile("backward|state_dict|persistent|kwargs|always").search, vars(nn.Module()))
+)
 _MOST_IN_A_SCALE = 8  # elements
 
 
@@ -108,6 +113,8 @@ def _read(root: Any, watch: Watch, read_tensor: Callable[[Tensor], Reading]) -> 
 
 def _parts(value: Any, watch: Watch) -> list[Any] | None:
     """All that it holds, which is watched from now on. None if only its identity can be compared."""
+    if isinstance(value, nn.Module):
+        return _attributes_of(value, watch)
     if isinstance(value, dict):
         if value and all(isinstance(each, float) for each in value.values()):
             # By value: a call with a LoRA scale multiplies these and divides them again.
@@ -115,7 +122,7 @@ def _parts(value: Any, watch: Watch) -> list[Any] | None:
         else:
             watch.add_members(value.keys())
             watch.add_members(value.values())
-        return list(value.items())
+        return [*value, *value.values()]
     if isinstance(value, list | set):
         watch.add_members(value)
         return list(value)
@@ -123,20 +130,74 @@ def _parts(value: Any, watch: Watch) -> list[Any] | None:
         if _MODEL_LIBRARIES.match(value.__module__):
             return None
         watch.add_members(vars(value).values())
-        return [id(value), *value.__bases__, *(item for item in vars(value).items() if not item[0].startswith("__"))]
+        return [id(value), *value.__bases__, *(item for item in vars(value).items() if _is_used(item[0]))]
     if hasattr(value, "__array_interface__") and hasattr(value, "tobytes"):
         watch.add_measure(type(value).tobytes, value)
         return [value.tobytes()]
-    if isinstance(value, FunctionType | MethodType | ModuleType) or not hasattr(value, "__dict__"):
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__] if _is_users(value.__func__) else None
+    if isinstance(value, FunctionType):
+        return _variables_of(value, watch) if _is_users(value) else None
+    if isinstance(value, ModuleType) or _MACHINERY.match(type(value).__module__):
         return None
-    if not isinstance(value, nn.Module) and _MACHINERY.match(type(value).__module__):
-        return None
+    if hasattr(value, "__slots__") and not hasattr(value, "__dict__"):
+        tables = (vars(kind).items() for kind in type(value).__mro__)
+        slots = [name for table in tables for name, each in table if isinstance(each, MemberDescriptorType)]
+        watch.add_reading(lambda: [getattr(value, name, None) for name in slots])
+        return [type(value), *(getattr(value, name, None) for name in slots)]
+    return _attributes_of(value, watch) if hasattr(value, "__dict__") else None
+
+
+def _attributes_of(value: Any, watch: Watch) -> list[Any]:
     table = vars(value)
     watch.add_members(table.values())
+    unused = _UNUSED_BY_A_CALL if isinstance(value, nn.Module) else ()
     # accelerate's hook gives a module new tensors for each call.
-    moved = _torch.tensor_tables(value) if isinstance(value, nn.Module) and "_hf_hook" in table else ()
-    return [type(value)] + [
-        (name, held)
-        for name, held in table.items()
-        if not (isinstance(held, dict) and (_UNUSED_BY_A_CALL.match(name) or any(held is each for each in moved)))
-    ]
+    moved = list(map(id, _torch.tensor_tables(value))) if unused and "_hf_hook" in table else ()
+    names, parts = [], []
+    for name, held in table.items():
+        if name in unused or id(held) in moved:
+            continue
+        if type(held) in (dict, OrderedDict) and not held:  # as most of a module's are
+            watch.add_members(held)
+        else:
+            names.append(name)
+            parts.append(held)
+    return [type(value), " ".join(names), *parts]
+
+
+def _is_used(class_attribute: str) -> bool:
+    return class_attribute == "__call__" or not class_attribute.startswith("__")
+
+
+def _is_users(function: Any) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    home = str(function.__globals__.get("__name__"))
+    return not _MODEL_LIBRARIES.match(home) and home.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _variables_of(function: FunctionType, watch: Watch) -> list[Any]:
+    """Of a hook or a processor's method: its closure, its defaults, and the globals that it names."""
+    table, cells = function.__globals__, function.__closure__ or ()
+    names = [name for name in dict.fromkeys(_names_in(function.__code__)) if name in table]
+
+    def read() -> list[Any]:
+        return [function.__defaults__, function.__kwdefaults__, *map(_held_by, cells), *map(table.get, names)]
+
+    watch.add_reading(read)
+    return [function.__code__, *read()]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
+    return [*code.co_names, *inner]
+
+
+def _held_by(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
