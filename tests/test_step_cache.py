@@ -449,6 +449,7 @@ def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name, c
         (Denoiser(), {"bundle": "folder"}, "bundle's graphs cannot skip"),
         *((Denoiser(), {"step_cache": value}, "threshold cannot be") for value in (-1, "nan", True, "quick", [1])),
         *((Denoiser(), {"step_cache": value}, "has no threshold") for value in ("", "order=2")),
+        (Denoiser(), {"step_cache": 10**400}, "threshold cannot be"),
         (Denoiser(), {"step_cache": "0,08"}, "decimal with a point"),
         (Denoiser(), {"step_cache": "0.1,order=3"}, "from 0 to 2"),
         (Denoiser(), {"step_cache": {"threshold": 0.1, "warmup": 2}}, "no setting 'warmup'"),

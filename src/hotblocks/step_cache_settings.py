@@ -68,7 +68,7 @@ def _threshold(value: Any) -> float | str:
         return value
     try:
         number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number < math.inf:
         raise HotblocksError(f"step_cache's threshold cannot be {value!r}. Use fast, faster, or a number such as 0.08.")
