@@ -18,6 +18,7 @@ from tiny_pipelines import build, input_image
 
 from hotblocks.loading import load_model, load_pipeline, open_checkpoint
 from hotblocks.loading.rearranging import Unread, source_of
+from hotblocks.loading.single_file import SingleFile
 from hotblocks.loading.stored import in_folder
 from hotblocks.weights.sources import FileSource, MemorySource
 from hotblocks.weights.streamed import StreamedTensor
@@ -211,6 +212,21 @@ def test_v_prediction_with_zero_terminal_snr_is_sampled_so(run, saved, flags, ki
     clips = {"clip_sample": False, "set_alpha_to_one": False} if kind == "DDIMScheduler" else {}
     pipe.scheduler = getattr(diffusers, kind)(**betas, **V, **ZERO_SNR, **clips)
     assert_same(run.pictures(FILE, *TEXT, "--config-from", "base", *flags), expected(pipe))
+
+
+def test_a_file_with_edm_sigmas_is_sampled_between_them(run, saved):
+    pipe = build("sdxl")
+    sigmas = {"edm_vpred.sigma_min": torch.tensor(0.25), "edm_vpred.sigma_max": torch.tensor([120.0])}
+    save_file(original_layouts.unet(pipe.unet) | sigmas, FILE)
+    pipe.scheduler = diffusers.EDMEulerScheduler(0.25, 120.0, sigma_data=1.0, sigma_schedule="exponential", **V)
+    assert_same(run.pictures(FILE, *TEXT, "--config-from", saved("sdxl")), expected(pipe))
+
+
+def test_epsilon_in_the_metadata_overrules_only_configs_that_were_guessed(run, saved):
+    write_marked("sd", metadata={"modelspec.prediction_type": "epsilon"})
+    model = (diffusers.UNet2DConditionModel, saved("sd") / "unet", "")
+    assert SingleFile(FILE).as_denoiser(*model, is_guess=True).scheduler_settings == {"prediction_type": "epsilon"}
+    assert SingleFile(FILE).as_denoiser(*model).scheduler_settings == {}
 
 
 def test_a_scheduler_that_would_ignore_zero_terminal_snr_is_refused(run, saved):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import diffusers
+from torch import Tensor
 
 logger = logging.getLogger("hotblocks")
 
@@ -18,16 +19,22 @@ _ZERO_SNR_KEYS = ("ss_zero_terminal_snr", "zero_terminal_snr", "rescale_betas_ze
 _V_TYPES = ("v", "v_pred", "vpred", "v_prediction", "v_zsnr", "v_ztsnr")
 
 
-def marked_settings(keys: Collection[str], metadata: Mapping[str, Any], *, believes_epsilon: bool) -> dict[str, Any]:
+def marked_settings(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], *, believes_epsilon: bool
+) -> dict[str, Any]:
     """A scheduler's settings, from a file's keys and metadata.
 
     Tools write "epsilon" when they were told nothing, so that counts only with `believes_epsilon`.
     """
+    if "edm_vpred.sigma_max" in tensors:  # as CosXL has
+        ends = {end: tensors.get(f"edm_vpred.{end}") for end in ("sigma_min", "sigma_max")}
+        sigmas = {end: value.item() for end, value in ends.items() if value is not None and value.numel() == 1}
+        return {"prediction_type": "v_prediction", "sigma_schedule": "exponential", "sigma_data": 1.0, **sigmas}
     said = {key: str(value).strip().lower().replace("-", "_") for key, value in metadata.items()}
     types = {said[key] for key in _TYPE_KEYS if key in said}
 
     def is_set(names: tuple[str, ...]) -> bool:
-        return any(name in keys or said.get(name) in ("true", "1") for name in names)
+        return any(name in tensors or said.get(name) in ("true", "1") for name in names)
 
     settings: dict[str, Any] = {}
     if is_set(_V_KEYS) or not types.isdisjoint(_V_TYPES):
@@ -50,7 +57,9 @@ def with_settings(scheduler: Any, settings: Mapping[str, Any]) -> Any:
     # Trainers' tools write their defaults into flow models' files too.
     if "prediction_type" not in config or config.get("use_flow_sigmas"):
         return scheduler
-    if "beta_schedule" not in config:
+    if "sigma_schedule" in settings:
+        kind, config = diffusers.EDMEulerScheduler, {}
+    elif "beta_schedule" not in config:
         settings = {name: value for name, value in settings.items() if name == "prediction_type"}
     if all(config.get(name) == value for name, value in settings.items()):
         return scheduler
