@@ -17,7 +17,7 @@ from torch import nn
 from toy_models import WIDTH, Block, Stack, assert_matches, tokens, with_twin
 
 import hotblocks
-from hotblocks import HotblocksError, checksums
+from hotblocks import HotblocksError, HotblocksWarning, checksums
 from hotblocks.compiler.binding import WeightWatch
 from hotblocks.weights.streamed import StreamedTensor
 
@@ -124,6 +124,15 @@ def test_an_optimizer_and_a_hook_from_before_streaming_work_after_restore():
             each(tokens()).square().mean().backward()
         optimizer.step()
     assert torch.equal(model(tokens()), twin(tokens()))
+
+
+def test_a_weight_that_two_models_share_stays_shared_when_one_streams():
+    model, other = stack_and_twin()
+    other.blocks[3].linear.weight = weight_of(model)
+    hotblocks.optimize(other, backend="eager")(tokens())
+    weight_of(stream(model)).mul_(2)
+    with pytest.warns(HotblocksWarning, match="linear.weight is a StreamedTensor"):
+        assert_matches(other(tokens()), model(tokens()))
 
 
 def test_a_tensor_that_was_assigned_as_data_stays_the_weight():

@@ -32,7 +32,7 @@ class Block:
         self._modules = list(self._walk(module, ""))
         self._find_weights()
         weights = self.weights()
-        self._layouts = _layouts(weights)
+        self._layouts, self._are_plain = _layouts(weights), list(map(is_plain, weights))
         self._have_same_layouts: Callable[..., bool] | None = None
         self.has_complex_weights = any(weight.is_complex() for weight in weights)
         self.device = weights[0].device if weights else None
@@ -77,7 +77,7 @@ class Block:
             weights = self.weights()
             if self._have_same_layouts and self._have_same_layouts(*weights):
                 return weights
-            if _layouts(weights) != self._layouts:
+            if _layouts(weights) != self._layouts or list(map(is_plain, weights)) != self._are_plain:
                 return None
         except (AttributeError, KeyError):  # a weight was set to None, or gave way to one of another name
             return None
