@@ -200,11 +200,14 @@ def stock():
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU()).eval()
 
 
-def test_library_code_needs_no_eager_run(tmp_path, monkeypatch):
+def test_library_code_needs_no_eager_run_unless_it_is_patched(tmp_path, monkeypatch):
     bundle, want = hotblocks.export(stock(), tmp_path, backend="onnx", args=(tokens(),)), stock()(tokens())
     with monkeypatch.context() as patch:
         patch.setattr(transcripts, "record", lambda *_: pytest.fail("ran eager"))
         assert_matches(hotblocks.optimize(stock(), bundle=bundle)(tokens()), want)
+    monkeypatch.setattr(nn.functional, "silu", lambda x, inplace: x)
+    with pytest.raises(HotblocksError, match="differs from eager"):
+        hotblocks.optimize(stock(), bundle=bundle)(tokens())
 
 
 def small_unet():

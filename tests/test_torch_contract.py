@@ -418,13 +418,6 @@ def test_a_tensor_without_memory_gives_no_address_to_write_to():
         _torch.tensor_without_memory(Hollow, ones(2), torch.device("cpu")).data_ptr()
 
 
-@contract("_get_function_stack_at _len_torch_function_stack _device")
-def test_function_modes_are_listed_without_the_default_device():
-    with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode() as mode:
-        assert _torch.computing_modes() == [mode]
-    assert not _torch.computing_modes()
-
-
 def test_subclass_hooks_can_be_kept_out():
     class Touchy(Tensor):
         __torch_function__ = classmethod(lambda *_: pytest.fail("its hook ran"))

@@ -262,12 +262,6 @@ def _on_storage(storage: Any, like: Tensor) -> Tensor:
         return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
-def computing_modes() -> list[Any]:
-    """This thread's function modes, but for the one behind `with torch.device(...)`, which changes no values."""
-    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return [mode for mode in modes if type(mode).__module__ != "torch.utils._device"]
-
-
 def swap(one: Tensor, other: Tensor) -> None:
     """Exchange their classes and contents. Unlike `torch.utils.swap_tensors`, it allows views and weak references."""
     torch.clear_autocast_cache()  # whose weak references are of a kind that torch does refuse

@@ -10,7 +10,6 @@ import inspect
 import logging
 import numbers
 import re
-import sys
 import types
 from collections import deque
 from collections.abc import Mapping
@@ -23,11 +22,11 @@ from torch import Tensor, nn
 
 from hotblocks import _torch
 from hotblocks.compiler.block import is_plain
+from hotblocks.compiler.provenance import is_library, package_of
 from hotblocks.compiler.values import OUTSIDE
 from hotblocks.compiler.watch import Watch
 from hotblocks.dtypes import dtype_name
 
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "diffusers", "transformers", "peft", "hotblocks"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, np.dtype)
 _KNOWN_BY_TEXT = (numbers.Number, PurePath, datetime.date, datetime.timedelta, re.Pattern)
 _LONGEST_TEXT = 60
@@ -46,12 +45,7 @@ class Describer:
         return _shortened(self._text(value))
 
     def meet(self, definition: Any) -> None:
-        """A wrapper takes the name of what it wraps, so a function goes by the file that it was written in."""
-        home = getattr(definition, "__module__", None)
-        if isinstance(definition, types.FunctionType):
-            home = definition.__globals__.get("__name__", "__main__")
-        if (home or "builtins").partition(".")[0] not in _LIBRARIES - {"__main__"}:
-            self.has_met_foreign_code = True
+        self.has_met_foreign_code |= not is_library(package_of(definition))
 
     def _text(self, value: Any) -> str:
         self.meet(type(value))

@@ -49,8 +49,9 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def mode_obstacle() -> str | None:
-    for mode in _torch.computing_modes():
-        return f"the function mode {type(mode).__name__} has to see each operation. Call the model outside it"
+    for mode in _torch.function_modes():
+        if _torch.device_set_by(mode) is None:
+            return f"the function mode {type(mode).__name__} has to see each operation. Call the model outside it"
     return None
 
 
@@ -125,7 +126,8 @@ class Attributes:
                 if label not in self.settings or (is_config and text != describer.describe(owner.get(name))):
                     (self.private if name[0] == "_" else self.objects)[label] = text
         self.code = read_code(frozenset(type(owner) for _, owner in owners))
-        self.tensors, self.is_foreign = describer.tensors, describer.has_met_foreign_code
+        self.tensors = describer.tensors
+        self.is_foreign = describer.has_met_foreign_code or self.code.foreign is not None
 
     def that_code_reads(self, private: Mapping[str, str]) -> dict[str, str]:
         """The libraries keep records of how a model was loaded in the others."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hotblocks import _torch
 from hotblocks._torch import pytree
+from hotblocks.compiler.provenance import is_library, package_of
 from hotblocks.errors import HotblocksError
 from hotblocks.runtime.forwards import StandIn, own_forward, stand_in_of
 from hotblocks.runtime.runner import Runner
@@ -18,8 +19,6 @@ from hotblocks.weights.units import Unit
 
 if TYPE_CHECKING:
     from hotblocks.runtime.pager import Pager
-
-_LIBRARIES = frozenset({"torch", "diffusers", "transformers", "peft", "hotblocks"})
 
 
 class Gate(StandIn):
@@ -106,7 +105,7 @@ class Gate(StandIn):
         if layer is not self.module and ("forward" in vars(layer) or any(_torch.hook_tables(layer))):
             return True
         owners = layer, vars(layer).get("processor", layer)
-        return any(type(owner).__module__.partition(".")[0] not in _LIBRARIES for owner in owners)
+        return not all(is_library(package_of(type(owner))) for owner in owners)
 
     def _uncompiled(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(runner := self.inner, Runner):
