@@ -170,7 +170,7 @@ READS = {
     "a method": reads(lambda b, y: b.helper(y), patches(Then, "helper", lambda self, y: -y)),
     "a method on the instance": reads(lambda b, y: b.helper(y), sets("helper", lambda y: -y)),
     "a layer's forward on the instance": reads(lambda b, y: y, lambda b, _: setattr(b.norm, "forward", lambda x: x)),
-    "a key that was missing": reads(looks_up, lambda b, _: b.table.update(scale=2.0), table={}),
+    "a key that was missing": reads(looks_up, lambda b, patch: patch.setitem(b.table, "scale", 2.0), table={}),
     "a key of an object's __dict__": reads(
         lambda b, y: y * b.rope.__dict__.get("late", 1.0), lambda b, _: setattr(b.rope, "late", 2.0), rope=Rope()
     ),
@@ -259,6 +259,20 @@ def test_a_change_to_what_it_reads_takes_effect(state, monkeypatch):
     assert_matches(after, expected)
     assert_matches(again, expected)
     assert compiles is None or compiles == (not reasons), reasons
+
+
+@pytest.mark.parametrize("state", ["getenv", "a helper's constructor", "a key that was missing", "a method"])
+def test_it_takes_effect_in_training_too(state, monkeypatch):
+    then, change, _, attributes = READS[state]
+    block = block_with(then, **attributes)
+    with torch.enable_grad(), eager_reasons() as reasons:
+        before = block(tokens())
+        change(block, monkeypatch)
+        after, expected = block(tokens()), eager(block, tokens())
+    assert after.requires_grad
+    assert not reasons
+    assert not torch.allclose(expected, before, atol=1e-3)
+    assert_matches(after, expected)
 
 
 def stock_block():

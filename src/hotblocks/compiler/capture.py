@@ -7,6 +7,7 @@ the graph and then repeats the code's side effects. The graph is pure, so it is 
 from __future__ import annotations
 
 import contextvars
+import functools
 import os
 import sys
 import types
@@ -91,14 +92,18 @@ def _watch_definitions(captured: _torch.DynamoCapture) -> list[Watch]:
     homes = [each for each in list(sys.modules.values()) if getattr(each, "__dict__", {}).get("__file__") in files]
     absent = Watch()
     for each in {*captured.definitions, *homes, sys.modules["__main__"]}:
-        if hasattr(each, "cache_info"):
+        if hasattr(type(each), "cache_info"):
             _check_cache_can_be_ignored(each.__wrapped__)
         elif not isinstance(each, type) and not is_library(package_of(each)):
-            absent.add_measure(names.intersection, vars(each))
+            absent.add_measure(functools.partial(_present, names), vars(each))
     if names & {"environ", "environb"}:  # It has no guards at all for what Python's own functions read.
         absent.add_measure(dict, vars(os.environ)["_data"])
     classes = frozenset(each for each in captured.definitions if isinstance(each, type))
     return [absent, read_code(classes, names).watch]
+
+
+def _present(names: frozenset[str], table: dict[str, Any]) -> set[str]:
+    return table.keys() & names
 
 
 def _check_cache_can_be_ignored(function: Any) -> None:

@@ -50,12 +50,14 @@ class TrainingLibrary:
         for function in self._functions.values():
             function.failure = None
 
-    def run(self, name: str, block: Block, call: Call, *, symbolic: bool, backend: str, mode: str) -> Any:
-        """The block's result, or a CannotCompileError before any of it has run."""
+    def run(
+        self, name: str, block: Block, kind: Hashable, call: Call, *, symbolic: bool, backend: str, mode: str
+    ) -> Any:
+        """The block's result, or a CannotCompileError before any of it has run. Blocks of one `kind` share code."""
         device = block.device or (call.tensors[0].device if call.tensors else torch.device("cpu"))
         tensors = list(map(_densely, call.tensors))
         key = (
-            (block.key, block.code.digest, call.form, backend, mode),
+            (kind, call.form, backend, mode),
             environment.settings(device.type),
             (torch.is_grad_enabled(), *(tensor.requires_grad for tensor in (*block.weights(), *tensors))),
             tuple(tensor.is_contiguous() for tensor in tensors),

@@ -49,6 +49,7 @@ def remove(pipe: Any, method: str) -> None:
         del vars(pipe)[method]
 
 
-def _leave(attributes: dict[str, Any], _: object) -> None:
-    for name in [name for name, value in attributes.items() if isinstance(value, _StandIn)]:
+def _leave(attributes: dict[str, Any], _: object, kind: type = _StandIn) -> None:
+    """`kind` is bound now, since this may run at exit, when the module's names are gone."""
+    for name in [name for name, value in attributes.items() if isinstance(value, kind)]:
         del attributes[name]

@@ -9,8 +9,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.compiler.block import Block
 from hotblocks.compiler.capture import Capture
@@ -25,6 +27,14 @@ _KEEPS_CHANGING = (
     "something that its code reads, such as a counter or a scale, keeps changing, and each value needs a graph. "
     "Make it a tensor"
 )
+
+
+def foreign_mode() -> str | None:
+    """A function mode of this thread's that can change what any block does."""
+    for mode in _torch.function_modes():
+        if _torch.device_set_by(mode) is None:
+            return f"the function mode {type(mode).__name__} round it"
+    return None
 
 
 @dataclass
@@ -85,7 +95,7 @@ class Captures:
             return capture
         leaves, structure = pytree.tree_flatten((args, kwargs))
         sizes = tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor))
-        kind = (block.structure, block.code.digest, why, str(structure), tuple(map(type, leaves)))
+        kind = (block.structure, block.code.digest, why, torch.is_grad_enabled(), str(structure), *map(type, leaves))
         failure = self._shared.failures.get(kind)
         if self._captured_at.count(sizes) >= MOST_CAPTURES_IN_A_ROW:
             self._churn = self._churn or _Refusal(_KEEPS_CHANGING, next_try=8)

@@ -24,7 +24,7 @@ from hotblocks.compiler.request import Request
 from hotblocks.compiler.tracing import Traceable
 from hotblocks.errors import CannotCompileError, HotblocksError, NeedsCaptureError, NeedsFixedNumbersError, first_line
 from hotblocks.runtime.arguments import Rewording
-from hotblocks.runtime.captures import Captures
+from hotblocks.runtime.captures import Captures, foreign_mode
 from hotblocks.runtime.churn import Churn
 from hotblocks.runtime.engines import Engines
 from hotblocks.runtime.forwards import StandIn, own_forward
@@ -113,7 +113,7 @@ class Runner(StandIn):
         rehearsal = None
         try:
             (block, adaptation, kernel), weights = self._current_block()
-            if not (why := block.foreign or self.session.impure.get(type(self.module)) or _foreign_mode()):
+            if not (why := block.foreign or self.session.impure.get(type(self.module)) or foreign_mode()):
                 by_position, by_name = self._reword(args, kwargs, is_library_code=True)
                 with adaptation.filled(), _held_to(kernel):
                     if repeat := self._repeats.find(by_position, by_name):
@@ -218,13 +218,6 @@ def _remember(graphs: dict[Hashable, Graph], signature: Hashable, graph: Graph) 
     if len(graphs) == _MOST_REMEMBERED_CALLS:
         graphs.clear()
     graphs[signature] = graph
-
-
-def _foreign_mode() -> str | None:
-    for mode in _torch.function_modes():
-        if _torch.device_set_by(mode) is None:
-            return f"the function mode {type(mode).__name__} round it"
-    return None
 
 
 def _held_to(kernel: SDPBackend | None) -> contextlib.AbstractContextManager[Any]:

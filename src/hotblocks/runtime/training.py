@@ -15,6 +15,7 @@ from hotblocks._torch import pytree
 from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call
 from hotblocks.errors import CannotCompileError
+from hotblocks.runtime.captures import Captures, foreign_mode
 from hotblocks.runtime.forwards import StandIn, own_forward, put_innermost, stand_in_of
 from hotblocks.runtime.session import Session
 
@@ -52,6 +53,7 @@ class Trainer:
         self._backward_hooks: list[tuple[str, dict[int, Any]]] = []
         self._variants: set[str] = set()
         self._too_many_variants = ""
+        self._captures = Captures(name, True, session.captures)
         self._first_shapes: Any = None
         shapes = session.options.shapes
         self._always_symbolic = shapes == "dynamic"
@@ -69,8 +71,11 @@ class Trainer:
             backend = "eager" if session.options.backend == "eager" else "inductor"
             if session.options.backend not in ("auto", backend):
                 session.notify(f"The {session.options.backend} back end has no backward pass, so inductor trains.")
+            # torch.compile's guards miss some changes to foreign code, so a capture's guards choose its function.
+            why = block.foreign or foreign_mode()
+            kind = self._captures.find(block, why, args, kwargs) if why else (block.key, block.code.digest)
             return session.training.run(
-                self._name, block, call, symbolic=symbolic, backend=backend, mode=session.compile_mode
+                self._name, block, kind, call, symbolic=symbolic, backend=backend, mode=session.compile_mode
             )
         except CannotCompileError as error:
             failure = error
@@ -78,6 +83,7 @@ class Trainer:
             result = own_forward(self._module)(*args, **kwargs)
         except (RuntimeError, TypeError, ValueError):  # The call was at fault, and a sound one may yet compile.
             session.training.forget_failures()
+            session.captures.failures.clear()
             raise
         session.fall_back(self._name, type(self._module).__name__, str(failure), failure.__cause__)
         return result
@@ -92,7 +98,7 @@ class Trainer:
         for path, hooks in self._backward_hooks:
             if hooks:
                 raise CannotCompileError(f"a backward hook on {path} has to run. Remove it, or hook the block itself")
-        if block.key not in self._variants:
+        if not block.foreign and block.key not in self._variants:
             raise CannotCompileError(self._too_many_variants)
         return block
 
