@@ -13,9 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from hotblocks import _torch
-from hotblocks.compiler.code import read_code
+from hotblocks.compiler.code import Code, read_code
 from hotblocks.compiler.values import OUTSIDE, Speller, digest
 from hotblocks.compiler.watch import Watch
+
+_Attribute = tuple[str, str, Any]  # its layer's path, its name and its value
+_NOT_ATTRIBUTES = _torch.MODULE_BOOKKEEPING | OUTSIDE
 
 
 class Block:
@@ -49,12 +52,12 @@ class Block:
         self.foreign = next(
             iter([*speller.foreign, *(f"a patch of {p}.forward" for p, _ in self._with_other_forward)]), None
         )
-        known = 0
+        unspelled = [] if self.obstacle else self._spell_attributes(speller, self._all_attributes(), None)
+        known = -1
         while known != len(speller.definitions):
             known = len(speller.definitions)
             self.code = read_code(frozenset(speller.definitions))
-            if not self.obstacle:
-                self._spell_attributes(speller)
+            unspelled = self._spell_attributes(speller, unspelled, self.code)
         # A substitute computes the same only while the code that it stands for is peft's own.
         hidden = {type(layer) for path in substitutes for layer in module.get_submodule(path).modules()}
         self.hidden_code = read_code(frozenset(hidden)) if hidden else None
@@ -168,35 +171,47 @@ class Block:
                 return f"{where} is a {type(weight).__name__} on {weight.device}, not a plain tensor with values"
         return None
 
-    def _spell_attributes(self, speller: Speller) -> None:
-        for path, layer in self._modules:
-            for name, value in vars(layer).items():
-                if name in _torch.MODULE_BOOKKEEPING or name in OUTSIDE or isinstance(value, Tensor):
-                    continue
-                label = _label(path, name)
-                if name == "_internal_dict":
-                    self.attributes[label] = self._spell_config(speller, value)
-                elif label not in self.attributes and self._matters(name, value):
-                    self.attributes[label] = speller.spell(value)
-                if speller.foreign and not self.foreign:
-                    self.foreign = f"{speller.foreign[0]}, as {label}"
+    def _all_attributes(self) -> list[_Attribute]:
+        return [
+            (path, name, value)
+            for path, layer in self._modules
+            for name, value in vars(layer).items()
+            if name not in _NOT_ATTRIBUTES and not isinstance(value, Tensor)
+        ]
 
-    def _spell_config(self, speller: Speller, config: dict[str, Any]) -> str:
+    def _spell_attributes(self, speller: Speller, attributes: list[_Attribute], code: Code | None) -> list[_Attribute]:
+        """Those that `code` can read. Returns the rest, which more code may yet read."""
+        rest = []
+        for attribute in attributes:
+            path, name, value = attribute
+            if name == "_internal_dict":
+                self.attributes[_label(path, name)] = self._spell_config(speller, value, code)
+                rest.append(attribute)
+            elif self._matters(name, value, code):
+                self.attributes[_label(path, name)] = speller.spell(value)
+            else:
+                rest.append(attribute)
+            if speller.foreign and not self.foreign:
+                self.foreign = f"{speller.foreign[0]}, as {_label(path, name)}"
+        return rest
+
+    def _spell_config(self, speller: Speller, config: dict[str, Any], code: Code | None) -> str:
         """diffusers' config holds each setting twice, as an item and as an attribute, and either can be assigned."""
-        Speller(self._watch).spell(config)  # to watch it
+        if code is None:
+            Speller(self._watch).spell(config)  # to watch it
         settings = [
-            {key: value for key, value in table.items() if key[0] != "_" and self._matters(key, value)}
+            {key: value for key, value in table.items() if key[0] != "_" and self._matters(key, value, code)}
             for table in (config, getattr(config, "__dict__", {}))
         ]
         # As JSON, because a tuple comes back from a checkpoint as a list.
         return json.dumps(settings, sort_keys=True, default=speller.spell)
 
-    def _matters(self, name: str, value: Any) -> bool:
+    def _matters(self, name: str, value: Any, code: Code | None) -> bool:
         """An index, a label or a record of arguments that no code names must not stop blocks from sharing a graph."""
-        if self.code.foreign or self._with_other_forward:  # which can read anything
+        if code and (name in code.names or code.foreign or self._with_other_forward):  # Foreign code can read any.
             return True
         is_record = name.startswith("_") or name == "lora_scale"  # what `fuse_lora` was last given
-        return name in self.code.names or not (is_record or type(value) in (int, str, dict))
+        return not (is_record or type(value) in (int, str, dict))
 
 
 def _has_other_forward(layer: nn.Module) -> bool:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import importlib.util
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -200,9 +199,8 @@ def _can_be_part_of_a_model(owner: type) -> bool:
 def _imported_inside(code: types.CodeType, table: Mapping[str, Any]) -> Iterator[types.ModuleType]:
     if _IMPORT not in code.co_code[::2]:
         return
-    instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for level, step in zip(instructions, instructions[2:], strict=False):
-        if step.opcode == _IMPORT:
-            name = importlib.util.resolve_name("." * level.argval + step.argval, table.get("__package__"))
-            if (module := sys.modules.get(name)) and package_of(module) in MODEL_LIBRARIES:
-                yield module
+    parts = str(table.get("__package__")).split(".")
+    # Any name may be the module's, at any level. Decoding the instructions to tell would slow a warm start.
+    for name in (".".join([*parts[:depth], name]) for depth in range(len(parts) + 1) for name in code.co_names):
+        if (module := sys.modules.get(name)) and package_of(module) in MODEL_LIBRARIES:
+            yield module

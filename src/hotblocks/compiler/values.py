@@ -92,10 +92,10 @@ class Speller:
         parts = [_bytecode(value.__code__)] if is_read else []
         if is_read and package != "torch":
             self.watch.add_measure(_CODE, value)  # IPython's autoreload replaces it
-        for name in ("__defaults__", "__kwdefaults__") if is_read else ():
-            if defaults := getattr(value, name):
-                self.watch.add_attribute(value, name)
-                parts.append(self.spell(defaults))
+            for name in ("__defaults__", "__kwdefaults__"):
+                if defaults := getattr(value, name):
+                    self.watch.add_attribute(value, name)
+                    parts.append(self.spell(defaults))
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # a variable not yet assigned
                 content = cell.cell_contents
