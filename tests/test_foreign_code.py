@@ -111,6 +111,11 @@ def cached_scale():
     return SCALE
 
 
+@functools.cache
+def knobs():
+    return Knobs()
+
+
 def changes_what_was_cached(block, patch):
     patch.setattr(HERE, "SCALE", 2.0)
     cached_scale.cache_clear()
@@ -185,7 +190,14 @@ READS = {
     "a closure": reads(lambda b, y: b.shift(y), lambda b, _: b.shift.set(2.0), shift=enclosed()),
     "a context variable": reads(lambda b, y: y * CONTEXT.get(1.0), lambda b, _: CONTEXT.set(CONTEXT.get(1) + 1), None),
     "a thread's own": reads(lambda b, y: y * getattr(LOCAL, "scale", 1.0), patches(LOCAL, "scale", 2.0), None),
-    "a cached function": reads(lambda b, y: y * cached_scale(), changes_what_was_cached, None),
+    "a cached function": reads(lambda b, y: y * cached_scale(), changes_what_was_cached, False),
+    "a cached object": reads(lambda b, y: y * knobs().scale, lambda b, _: setattr(knobs(), "scale", 3.0), False),
+    "two objects that become one": reads(
+        lambda b, y: (setattr(b.mine, "scale", y.mean()), y * b.source.scale)[1],
+        lambda b, _: setattr(b, "source", b.mine),
+        mine=Knobs(torch.ones(())),
+        source=Knobs(torch.ones(())),
+    ),
     "a layer outside it": reads(
         lambda b, y: b.held[0](y), lambda b, _: b.held[0].register_forward_hook(lambda *a: -a[2]), held=[nn.Tanh()]
     ),
@@ -461,6 +473,17 @@ def branches_after_a_write(block, y):
     return y if y.sum() > 0 else -y
 
 
+def keeps_sizes(block, y):
+    block.kept = y.shape[1] * 2
+    KEPT[f"res_{y.shape[1]}"] = y.flatten(0, 1).shape[0]
+    return y + 1
+
+
+def reorders(block, y):
+    block.order.move_to_end(next(iter(block.order)))
+    return y * next(iter(block.order))
+
+
 def prints(block, y):
     print("called")
     return y
@@ -477,6 +500,8 @@ def prints(block, y):
         adds_into_a_buffer,
         writes_its_argument,
         branches_after_a_write,
+        keeps_sizes,
+        reorders,
         prints,
     ],
 )
@@ -485,6 +510,7 @@ def test_what_it_writes_is_written_once_at_every_call(then, monkeypatch, capsys)
         monkeypatch.setattr(HERE, "SCALE", 1.0)
         monkeypatch.setattr(HERE, "KEPT", {})
         block = block_with(then, kept=None, knobs=Knobs(), log=[], label="a", total=torch.zeros(()))
+        block.order = collections.OrderedDict.fromkeys([1, 2, 3])
         history = [
             copy.deepcopy((call(block, tokens(seed=seed)), block.kept, block.log, KEPT, SCALE, block.total))
             for seed in range(7)
@@ -494,6 +520,64 @@ def test_what_it_writes_is_written_once_at_every_call(then, monkeypatch, capsys)
     expected = run(eager)
     for _ in ("a cold store", "a warm one"):
         torch.testing.assert_close(run(Then.__call__), expected)
+
+
+class KeepsMuch(Block):
+    def forward(self, x):
+        self.kept = {"view": x[:, :2], "product": x * 1, "length": 2 * x.shape[1]}
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("backend", ["eager", slow("auto", codegen=True)])
+def test_what_it_keeps_shares_memory_as_in_eager(backend):
+    block, twin = with_twin(KeepsMuch().eval(), backend=backend, strict=True)
+    for make in (tokens, lambda: tokens(2, 7).transpose(0, 1)):
+        for each in (block, twin):
+            each(x := make())
+            x.add_(1)
+        torch.testing.assert_close(block.kept, twin.kept)
+
+
+def keeps_its_weights(block, y):
+    block.kept = y.softmax(-1)
+    return y * block.kept
+
+
+def test_gradients_that_a_graph_would_lose_come_from_eager():
+    def gradients(call):
+        block, outside = block_with(keeps_its_weights), torch.ones(WIDTH, requires_grad=True)
+        frozen = block_with(lambda b, y: y * outside).requires_grad_(False)
+        with torch.enable_grad():
+            result = call(block, tokens())
+            block.kept.retain_grad()
+            (result + call(frozen, tokens())).sum().backward()
+        return block.kept.grad, outside.grad
+
+    with eager_reasons() as reasons:
+        torch.testing.assert_close(gradients(Then.__call__), gradients(eager))
+    assert len(reasons) == 2
+
+
+def test_it_compiles_in_inference_mode():
+    model, twin = with_twin(Stack(Doubles), strict=True)
+    with torch.inference_mode():
+        assert_matches(model(tokens()), twin(tokens()))
+    assert_matches(model(tokens()), twin(tokens()))
+
+
+def looks_up_a_row(block, y):
+    try:
+        return y + MASK[block.rows[0]]
+    except IndexError:
+        return y
+
+
+@pytest.mark.filterwarnings("ignore::hotblocks.HotblocksWarning")
+def test_an_error_that_its_code_catches_is_caught():
+    block = block_with(looks_up_a_row, rows=[torch.tensor([0])])
+    for _ in range(2):
+        assert_matches(block(tokens()), eager(block, tokens()))
+        block.rows[0].fill_(1000)
 
 
 @pytest.fixture

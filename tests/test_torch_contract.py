@@ -207,7 +207,7 @@ def test_dynamo_captures_without_running_and_without_its_frame_hook():
         return x + seen.get("shift", 1)
 
     seen = {}
-    capture = _torch.dynamo_capture(function, {"x": ones(3), "seen": seen}, symbolic=True)
+    capture = _torch.dynamo_capture(function, {"x": ones(3), "seen": seen}, symbolic=True, is_alone=True)
     assert not seen
     *_, x = capture.graph.graph.find_nodes(op="placeholder")
     assert _torch.source_of(x) == "x"
@@ -218,6 +218,12 @@ def test_dynamo_captures_without_running_and_without_its_frame_hook():
     assert capture.applies({"x": ones(4), "seen": seen})
     assert not capture.applies({"x": ones(4), "seen": {"shift": 2}})
     assert capture.bind(capture.graph.forward)(ones(4), seen).tolist() == seen["last"].tolist() == [2] * 4
+
+
+@contract("_is_alias_of")
+def test_shared_memory():
+    x = ones(4)
+    assert [_torch.shares_memory(x, other) for other in (x[2:], x.clone(), 1)] == [True, False, False]
 
 
 def test_a_compiled_backward_pass_is_known_by_its_class():

@@ -348,15 +348,15 @@ class DynamoCapture:
     inlined: list[types.CodeType]  # the code that was traced
 
 
-def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool) -> DynamoCapture:
+def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool, is_alone: bool) -> DynamoCapture:
     """Trace a function as torch.compile(fullgraph=True) would, and run none of it.
 
     torch.compile ends by winding torch's and Python's generators back, and so another thread would draw the same
-    numbers twice. This goes by the same steps without that one.
+    numbers twice. This goes by the same steps without that one. Only a thread that `is_alone` gives back the draw
+    that tracing takes where the function itself calls Python's generator.
     """
     import torch._dynamo
-    from torch._dynamo import convert_frame
-    from torch._dynamo.utils import dynamo_timed, get_metrics_context
+    from torch._dynamo import convert_frame, utils
     from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as modes
     from torch._guards import CompileContext, compile_context
     from torch.fx.experimental import _config as shapes_config
@@ -376,8 +376,8 @@ def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool) 
     with (
         convert_frame.compile_lock,
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
-        get_metrics_context(),
-        dynamo_timed("hotblocks_capture"),
+        utils.get_metrics_context(),
+        utils.dynamo_timed("hotblocks_capture"),
         torch._dynamo.config.patch({**settings, "assume_static_by_default": not symbolic}),
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         torch._C._PreserveDispatchKeyGuard(),
@@ -385,7 +385,8 @@ def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool) 
         modes,
     ):
         try:
-            output = compile_frame(code, scope, dict(arguments), vars(builtins), (), keep, True, set())
+            with utils.maybe_disable_inference_mode(), utils.maybe_disable_inference_mode_for_fake_prop():
+                output = compile_frame(code, scope, dict(arguments), vars(builtins), (), keep, True, set())
             traced = output.tracer_output
             inlined, met = list(traced.output_graph.traced_code), _guarded_values(traced.output_graph, scope, arguments)
             _guard_absent_keys(traced.output_graph, met, {name for each in inlined for name in each.co_names})
@@ -395,16 +396,19 @@ def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool) 
             traced = getattr(error, "_torch_dynamo_tracer_output", None)
             raise
         finally:
-            if drew := bool(getattr(getattr(traced, "output_graph_for_cleanup", None), "random_calls", None)):
-                random.setstate(python_random)  # Tracing took a draw that belongs to the call.
+            drew = bool(getattr(getattr(traced, "output_graph_for_cleanup", None), "random_calls", None))
+            if drew and is_alone:
+                random.setstate(python_random)
+    are_distinct = _distinctness_guard(met, scope)
     bytecode, name = output.bytecode, found[0] and found[0].meta["backend_id"]
-    definitions = [value for value in met.values() if isinstance(value, _DEFINITIONS)]
+    unbound = (value.__func__ if isinstance(value, types.MethodType) else value for value in met.values())
+    definitions = [value for value in unbound if isinstance(value, _DEFINITIONS)]
     dead: list[Any] = []  # Guards know some objects by address, which a new object can take from a dead one.
     alive = [weakref.ref(each, dead.append) for each in _guarded_by_address(traced.output_graph)]
     return DynamoCapture(
         found[0],
         found[1],
-        applies=lambda given, alive=alive: not dead and manager.check(given),  # type: ignore[misc]
+        applies=lambda given, alive=alive: not dead and manager.check(given) and are_distinct(given),  # type: ignore[misc]
         bind=lambda run: types.FunctionType(bytecode, {**scope, name: run}),
         uses_python_random=drew,
         definitions=[*definitions, *set(map(type, met.values()))],
@@ -441,6 +445,24 @@ def _guard_absent_keys(output: Any, met: dict[Any, Any], names: set[str]) -> Non
             output.guards.add(AttrSource(source, "__dict__").make_guard(GuardBuilder.DICT_KEYS_MATCH))
 
 
+def _distinctness_guard(met: dict[Any, Any], scope: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
+    """Dynamo has no guard that two objects stay two. If they became one, a read would miss an earlier write."""
+    from torch._dynamo.guards import _get_closure_vars
+
+    parts = {id(getattr(value, "__dict__", 0)) for value in met.values()}
+    layers = (value for value in met.values() if isinstance(value, nn.Module))
+    parts |= {id(vars(layer).get(name)) for layer in layers for name in MODULE_BOOKKEEPING}
+    sources = {
+        id(value): _source_name(source)
+        for source, value in met.items()
+        if (isinstance(value, dict | list | set) or _is_instance_with_dict(value) or hasattr(value, "__slots__"))
+        and id(value) not in parts
+        and not isinstance(value, (nn.Module, tuple, *_DEFINITIONS))
+    }
+    read = eval(f"lambda L: [{', '.join(sources.values())}]", {**_get_closure_vars(), "G": scope})
+    return lambda arguments: len(set(map(id, read(arguments)))) == len(sources)
+
+
 def _is_instance_with_dict(value: Any) -> bool:
     return hasattr(value, "__dict__") and not isinstance(value, (Tensor, types.MethodType, *_DEFINITIONS))
 
@@ -459,6 +481,11 @@ def _source_name(source: Any) -> str:
 def example_of(node: fx.Node) -> Any:
     """The fake tensor or symbolic number that Dynamo found a node to give."""
     return node.meta.get("example_value")
+
+
+def shares_memory(first: Any, second: Any) -> bool:
+    """Of two tensors, real or fake."""
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch._C._is_alias_of(first, second)
 
 
 def source_of(node: fx.Node) -> str:

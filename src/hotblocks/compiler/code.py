@@ -114,6 +114,8 @@ class _Reader:
         if not is_generated and not is_library(package) and not imported_version(owner.__module__, package):
             self.foreign.append(f"a patch of {owner.__name__}.{name}")
             self.facts.add(f"{qualified_name(owner)}.{name}@{id(member)}")
+        elif name != "__init__":  # which Dynamo wraps
+            self.facts.add(f"{qualified_name(owner)}.{name}={getattr(member, '__name__', '')}")
 
     def _read_function(self, function: types.FunctionType) -> None:
         table = function.__globals__

@@ -35,7 +35,7 @@ def _text(module: fx.GraphModule, speller: Speller, methods: set[str]) -> str:
             target = speller.spell(_torch.unwrap_numpy(node.target))
         elif node.op in ("get_attr", "call_module"):
             target = _attribute_text(getattr(module, node.target), speller, methods)
-        arguments = fx.map_arg((node.args, node.kwargs), lambda other: range(positions[other]))
+        arguments = fx.map_arg((node.args, node.kwargs), lambda other: b"node %d" % positions[other])
         lines.append(f"{node.op} {target} {speller.spell(_plain(arguments))}")
     return "\n".join(lines)
 

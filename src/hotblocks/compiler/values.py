@@ -90,8 +90,9 @@ class Speller:
             return ""
         is_read = is_worth_reading(value)
         parts = [_bytecode(value.__code__)] if is_read else []
-        if is_read and package != "torch":
+        if is_read:
             self.watch.add_measure(_CODE, value)  # IPython's autoreload replaces it
+        if is_read and package != "torch":
             for name in ("__defaults__", "__kwdefaults__"):
                 if defaults := getattr(value, name):
                     self.watch.add_attribute(value, name)

@@ -16,8 +16,9 @@ from hotblocks.adapters import Adaptation
 from hotblocks.compiler import environment
 from hotblocks.compiler.backends import resolve_backend
 from hotblocks.compiler.block import Block
+from hotblocks.compiler.build import stage
 from hotblocks.compiler.call import Call, as_real
-from hotblocks.compiler.capture import CapturedGraph
+from hotblocks.compiler.captured_graph import CapturedGraph
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.rehearsal import BlockRehearsal, Rehearsal
 from hotblocks.compiler.request import Request
@@ -110,47 +111,50 @@ class Runner(StandIn):
         return trainer_for(self.module, self.name, self.session)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rehearsal = None
         try:
-            (block, adaptation, kernel), weights = self._current_block()
-            if not (why := block.foreign or self.session.impure.get(type(self.module)) or foreign_mode()):
-                by_position, by_name = self._reword(args, kwargs, is_library_code=True)
-                with adaptation.filled(), _held_to(kernel):
-                    if repeat := self._repeats.find(by_position, by_name):
-                        return self._run(block, weights, *repeat)
-                    call, device = self._read_call(block, by_position, by_name)
-                    if (graph := self._graphs.get(_signature(block, call, device))) is None:
-                        rehearsal = BlockRehearsal(block, call, device)
-                        graph, call = self._find_graph(block, call, device, rehearsal, self._churn.why_not_compile())
-                        _remember(self._graphs, _signature(block, call, device), graph)
-                    self._repeats.add(call, graph, device)
-                    return self._run(block, weights, graph, call.inputs(), device)
-        except NeedsCaptureError as error:
-            why = self.session.impure[type(self.module)] = str(error)
+            snapshot, weights = self._current_block()
         except CannotCompileError as error:
-            why = None
             self.session.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
-        if rehearsal and rehearsal.happened:  # A block with side effects must not run twice.
-            return rehearsal.result
-        return self._call_captured(block, why, args, kwargs) if why else own_forward(self.module)(*args, **kwargs)
+            return own_forward(self.module)(*args, **kwargs)
+        if foreign := snapshot.block.foreign or self.session.impure.get(type(self.module)) or foreign_mode():
+            return self._call_foreign(snapshot.block, foreign, args, kwargs)
+        return self._call_library(snapshot, weights, args, kwargs)
 
-    def _call_captured(self, block: Block, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kind = type(self.module).__name__
+    def _call_library(
+        self, snapshot: _Snapshot, weights: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        block, rehearsal = snapshot.block, None
+        by_position, by_name = self._reword(args, kwargs, is_library_code=True)
         try:
-            by_position, by_name = self._reword(args, kwargs, is_library_code=False)
+            with snapshot.adaptation.filled(), _held_to(snapshot.attention_kernel):
+                if repeat := self._repeats.find(by_position, by_name):
+                    return self._run(block, weights, *repeat)
+                call, device = self._read_call(block, by_position, by_name)
+                if (graph := self._graphs.get(_signature(block, call, device))) is None:
+                    rehearsal = BlockRehearsal(block, call, device)
+                    graph, call = self._find_graph(block, call, device, rehearsal, self._churn.why_not_compile())
+                    _remember(self._graphs, _signature(block, call, device), graph)
+                self._repeats.add(call, graph, device)
+                return self._run(block, weights, graph, call.inputs(), device)
+        except NeedsCaptureError as error:
+            self.session.impure[type(self.module)] = str(error)
+            if not (rehearsal and rehearsal.happened):
+                return self._call_foreign(block, str(error), args, kwargs)
+        except CannotCompileError as error:
+            self.session.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
+        # A block with side effects must not run twice.
+        return rehearsal.result if rehearsal and rehearsal.happened else own_forward(self.module)(*args, **kwargs)
+
+    def _call_foreign(self, block: Block, foreign: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        by_position, by_name = self._reword(args, kwargs, is_library_code=False)
+        try:
             with _held_to(attention.torch_kernel_of(self.module)):
-                capture = self._captures.find(block, why, by_position, by_name)
-                self.session.note(f"{kind} is traced in each process, since it has {why}.")
+                capture = self._captures.find(block, foreign, by_position, by_name)
+                self.session.note(f"{type(self.module).__name__} is traced in each process, since it has {foreign}.")
                 return capture.call(self.module, by_position, by_name, self._run_captured)
         except CannotCompileError as error:
             failure = error
-        try:
-            result = own_forward(self.module)(*args, **kwargs)
-        except Exception:  # The call was at fault, and a sound one may yet compile.
-            self.session.captures.failures.clear()
-            raise
-        self.session.fall_back(self.name, kind, str(failure), failure.__cause__)
-        return result
+        return self.session.run_eager(self.name, self.module, failure, args, kwargs)
 
     def _run_captured(self, captured: CapturedGraph, inputs: dict[str, Any]) -> Any:
         call, device = self._read_call(captured, (), inputs)
@@ -158,7 +162,8 @@ class Runner(StandIn):
             rehearsal = Rehearsal(captured, call, device)
             graph, call = self._find_graph(captured, call, device, rehearsal, self._captures.why_not_compile())
             _remember(self._captured_graphs, _signature(captured, call, device), graph)
-        return self._run(captured, captured.weights(), graph, call.inputs(), device)
+        with stage("its graph"):  # The block's own code may catch this error, and nothing has happened yet.
+            return self._run(captured, captured.weights(), graph, call.inputs(), device)
 
     def _current_block(self) -> tuple[_Snapshot, list[Tensor]]:
         snapshot = old = self._snapshot

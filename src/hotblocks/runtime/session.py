@@ -19,6 +19,7 @@ from hotblocks.options import Options
 from hotblocks.runtime.accelerator import GRAPH_POOLS
 from hotblocks.runtime.captures import SharedCaptures
 from hotblocks.runtime.cuda_graphs import CudaGraphs
+from hotblocks.runtime.forwards import own_forward
 from hotblocks.runtime.report import EagerRecord, GraphRecord, summarise
 
 if TYPE_CHECKING:
@@ -93,6 +94,19 @@ class Session:
         self._eager[reason][name] = None
         if is_news:
             warnings.warn(f"{name} ({kind}) runs eager: {reason}.", HotblocksWarning, stacklevel=2)
+
+    def run_eager(
+        self, name: str, module: nn.Module, failure: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """For a block that Dynamo failed on. Only if its own code runs is that failure reported, and remembered."""
+        try:
+            result = own_forward(module)(*args, **kwargs)
+        except (RuntimeError, TypeError, ValueError, LookupError):  # The call was at fault; a sound one may compile.
+            self.training.forget_failures()
+            self.captures.failures.clear()
+            raise
+        self.fall_back(name, type(module).__name__, str(failure), failure.__cause__)
+        return result
 
     def fall_back_for_replaced_forward(self, name: str, module: nn.Module) -> None:
         reason = "its `forward` was replaced by other code. Override it in a subclass instead"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -72,21 +73,16 @@ class Trainer:
             if session.options.backend not in ("auto", backend):
                 session.notify(f"The {session.options.backend} back end has no backward pass, so inductor trains.")
             # torch.compile's guards miss some changes to foreign code, so a capture's guards choose its function.
-            why = block.foreign or foreign_mode()
-            kind = self._captures.find(block, why, args, kwargs) if why else (block.key, block.code.digest)
+            kind: Hashable = block.key, block.code.digest
+            if foreign := block.foreign or foreign_mode():
+                kind = capture = self._captures.find(block, foreign, args, kwargs)
+                capture.check_can_train()
             return session.training.run(
                 self._name, block, kind, call, symbolic=symbolic, backend=backend, mode=session.compile_mode
             )
         except CannotCompileError as error:
             failure = error
-        try:
-            result = own_forward(self._module)(*args, **kwargs)
-        except (RuntimeError, TypeError, ValueError):  # The call was at fault, and a sound one may yet compile.
-            session.training.forget_failures()
-            session.captures.failures.clear()
-            raise
-        session.fall_back(self._name, type(self._module).__name__, str(failure), failure.__cause__)
-        return result
+        return session.run_eager(self._name, self._module, failure, args, kwargs)
 
     def _current_block(self) -> Block:
         """Dynamo has guards of its own, but they overlook a hook that is added later."""
