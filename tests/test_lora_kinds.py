@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import re
 import weakref
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lora_kinds import KINDS, assert_merged, layers_of, make, merged
-from loras import base_picture, built, fresh, picture, scaled, state_of
+from loras import base_picture, built, fresh, make_lora, picture, scaled, state_of
 from marks import slow
 from safetensors.torch import save_file
 from torch import nn
@@ -155,6 +156,37 @@ def test_adapters_on_one_layer_add_up_fused_or_not(choices, unfuses):
         pipe.unfuse_lora()
     pipe.unload_lora_weights()
     torch.testing.assert_close(pipe.transformer.proj_out(x), layer(x) if unfuses else expected)
+
+
+@pytest.mark.parametrize("alphas", [(6, 2), (3, 6), (6, None)])
+def test_a_hot_swapped_lora_keeps_its_own_alpha_at_another_scale(tmp_path, alphas):
+    pipe, layer = only_denoiser(diffusers.WanPipeline, copy.deepcopy(built("wan").transformer)), "blocks.0.attn1.to_v"
+    for seed, alpha in enumerate(alphas):
+        state = make_lora(built("wan"), layer, rank=3, seed=seed)
+        config = {"transformer.r": 3, "transformer.lora_alpha": alpha, "transformer.target_modules": [layer]}
+        save_file(state, tmp_path / f"{seed}.safetensors", alpha and {"lora_adapter_metadata": json.dumps(config)})
+        pipe.load_lora_weights(tmp_path / f"{seed}.safetensors", "a", hotswap=bool(seed))
+    pipe.set_adapters("a", 0.5)
+    down, up = state.values()
+    expected = built("wan").transformer.get_submodule(layer).weight + up @ down * 0.5 * (alpha or 3) / 3
+    torch.testing.assert_close(fused_weights(pipe)[f"{layer}.weight"], expected)
+
+
+def test_a_hot_swap_leaves_nothing_of_the_old_lora_in_clip():
+    pipe, (state, added) = fresh("sd"), lora("sd", r"unet.*attn1\.to_v$", "factors")
+    pipe.load_lora_weights(lora("sd", r"unet.*attn1\.to_v$|text_encoder.*v_proj$", "factors", 1)[0], "a")
+    pipe.load_lora_weights(state, "a", hotswap=True)
+    assert_merged("sd", pipe, (added, 1))
+
+
+def test_a_lora_that_is_loaded_while_disabled_is_off_as_a_whole():
+    pipe, (state, added) = fresh("wan"), mixed("wan")
+    pipe.load_lora_weights(lora("wan", r"transformer.*attn1\.to_k$", "factors", 1)[0])
+    pipe.disable_lora()
+    pipe.load_lora_weights(state)
+    assert np.array_equal(picture("wan", pipe), base_picture("wan"))
+    pipe.enable_lora()
+    assert_merged("wan", pipe, (added, 1))
 
 
 def test_they_run_under_sequential_offloading():
@@ -296,6 +328,32 @@ def test_a_lokr_that_diffusers_loads_gives_the_same(layer, no_grad):
     assert (ours - without).abs().max() > 1e-3
 
 
+@pytest.mark.parametrize(
+    "layer", ["diffusion_model.final_layer.adaLN_modulation.1", "lora_unet_final_layer_adaLN_modulation_1"]
+)
+def test_flux_2s_last_modulation_has_its_halves_swapped(layer):
+    model = diffusers.Flux2Transformer2DModel(
+        in_channels=8, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
+        joint_attention_dim=16, timestep_guidance_channels=32, axes_dims_rope=(4, 4, 4, 4),
+    )  # fmt: skip
+    state, added = make({layer: model.norm_out.linear}, "factors")
+    shift, scale = added[f"{layer}.weight"].chunk(2)
+    expected = model.norm_out.linear.weight + torch.cat([scale, shift])
+    pipe = only_denoiser(diffusers.Flux2KleinPipeline, model)
+    pipe.load_lora_weights(state)
+    torch.testing.assert_close(fused_weights(pipe)["norm_out.linear.weight"], expected)
+
+
+def test_a_scale_for_each_block_leaves_the_layers_round_them_at_one():
+    patterns = (r"unet\.(conv_in|time_embedding\.linear_1)$", r"unet\.mid_block.*to_v$", r"unet\.conv_out$")
+    (outer, inner, whole), pipe = map(lora, ["sd"] * 3, patterns, ["factors", "factors", "diff"]), fresh("sd")
+    pipe.load_lora_weights(outer[0] | inner[0], "a")
+    pipe.load_lora_weights(whole[0], "b")
+    pipe.set_adapters("a", 0.1)
+    pipe.set_adapters(["a", "b"], [{"unet": {"mid": 0.5}}, 0.3])
+    assert_merged("sd", pipe, (outer[1], 1), (inner[1], 0.5), (whole[1], 0.3))
+
+
 def test_control_norms_alone_are_put_in_whole_and_come_out_again():
     pipe, key = fresh("flux"), "diffusion_model.double_blocks.1.img_attn.norm.query_norm.scale"
     pipe.load_lora_weights({key: torch.full([16], 2.0)}, "earlier")
@@ -331,6 +389,17 @@ def test_an_alpha_in_the_header_counts_unless_it_is_kohyas_record(tmp_path, head
     save_file({key: each for key, each in state.items() if each.ndim}, tmp_path / "a.safetensors", header)
     pipe.load_lora_weights(tmp_path / "a.safetensors")
     assert_merged("wan", pipe, (added, scale))
+
+
+@pytest.mark.parametrize("prefix", ["diffusion_model.blocks.1.self_attn.", "blocks.1.attn1.to_"])
+def test_diffusers_header_counts_for_keys_that_were_renamed(tmp_path, prefix):
+    parts = [lora("wan", rf"transformer\.blocks\.1\.attn1\.to_{each}$", "factors") for each in "qv"]
+    state = {prefix + key.partition(".to_")[2]: each for part in parts for key, each in part[0].items() if each.ndim}
+    config = {"transformer.r": 3, "transformer.lora_alpha": 4, "transformer.alpha_pattern": {"attn1.to_v": 1}}
+    save_file(state, tmp_path / "a.safetensors", {"lora_adapter_metadata": json.dumps(config)})
+    pipe = fresh("wan")
+    pipe.load_lora_weights(tmp_path / "a.safetensors")
+    assert_merged("wan", pipe, (parts[0][1], 2), (parts[1][1], 0.5))
 
 
 @pytest.mark.parametrize(

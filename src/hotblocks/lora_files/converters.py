@@ -31,6 +31,7 @@ _RANK = 3
 _RELEASED_HEIGHT = 7 * 3072
 # Some converters know their format by a layer in a block, which a file need not have.
 _SIGNS = ("double_blocks.0.img_attn_qkv", "blocks.0.self_attn.q")
+_LAST_MODULATION = "final_layer_adaLN_modulation_1"
 _OUTPUT = re.compile(r"(.+?)(?:[._]lora(?:_linear_layer)?\.up|\.lora_B|\.lora_up|\.up)?\.weight")
 
 
@@ -51,6 +52,9 @@ def translate(changes: Sequence[Change], target: Target, names: Names) -> dict[C
         return [change for change in some if change not in asker.settled]
 
     with _quiet():
+        # Original code has its shift before its scale. Flux 2's converter swaps them for a model, and not for a LoRA.
+        for change in (each for each in changes if flat_name(bare_name(each.name)) == _LAST_MODULATION):
+            asker.ask([change], _Way("model", dots=(1,)))
         usual = [_Way("given"), _Way("kohya"), _Way("comfy")]
         for way in usual:  # Some converters need whole blocks.
             asker.ask(open_among(changes), way)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
@@ -55,6 +57,24 @@ def activate(model: nn.Module, adapter_names: list[str]) -> None:
     for layer in model.modules():
         if isinstance(layer, BaseTunerLayer):
             layer.set_adapter(adapter_names)
+
+
+def keep_swapped_alpha(model: nn.Module, adapter_name: str) -> None:
+    """peft's hot swap sets only a layer's scaling, which `set_adapters` would work out again from the old alpha."""
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and adapter_name in layer.scaling:
+            rank = layer.r[adapter_name]
+            divisor = math.sqrt(rank) if getattr(layer, "use_rslora", {}).get(adapter_name) else rank
+            layer.lora_alpha[adapter_name] = float(layer.scaling[adapter_name]) * divisor
+
+
+def disable_whole(models: Iterable[nn.Module], adapter_name: str) -> None:
+    """After `disable_lora`, the layers that were there stay off and new ones start on, which would be half a LoRA."""
+    layers = [layer for model in models for layer in model.modules() if isinstance(layer, LoraLayer | DeltaLayer)]
+    own = [layer for layer in layers if adapter_name in layer.scaling]
+    if any(layer.disable_adapters for layer in own):
+        for layer in own:
+            layer.enable_adapters(False)
 
 
 def unfuse(model: nn.Module) -> None:

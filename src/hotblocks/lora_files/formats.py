@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hotblocks.lora_files.changes import Change
 from hotblocks.lora_files.names import without_compile_prefix
 
 
@@ -51,6 +53,18 @@ def read_layer(name: str, saved: Mapping[str, Tensor], config: Mapping[str, Any]
     if rest or (tensors.keys() & {"magnitude", "dora_scale"} and not tensors.keys() & {"up", "left", "diff"}):
         raise MalformedError(f"tensors that lack the factors they belong to ({', '.join(rest) or 'DoRA lengths'})")
     return tensors
+
+
+def with_components_alpha(change: Change, layer: str, config: Mapping[str, Any]) -> Change:
+    """diffusers' header goes by the model's names, so under another a layer's alpha is known only once it is found."""
+    prefix, tensors = f"{layer.partition('.')[0]}.", dict(change.tensors)
+    has_alpha = change.name.startswith(prefix) or "lora_alpha" in config or change.keys.keys() & {"alpha", "scale"}
+    if has_alpha or f"{prefix}lora_alpha" not in config or "up" not in change.keys:
+        return change
+    scale = _scale_in(config, layer, len(tensors["down"]))
+    for role in ("up", "bias") if "up_bias" in change.keys else ("up",):
+        tensors[role] = tensors[role].float() * scale
+    return replace(change, tensors=tensors)
 
 
 def _lora(rest: dict[str, Tensor]) -> tuple[dict[str, Tensor], int | None]:

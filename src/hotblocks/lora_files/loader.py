@@ -13,7 +13,7 @@ from torch import nn
 
 from hotblocks import _torch
 from hotblocks.errors import HotblocksError, HotblocksWarning, is_out_of_memory
-from hotblocks.lora_files import stand_ins, text_encoders
+from hotblocks.lora_files import block_scales, stand_ins, text_encoders
 from hotblocks.lora_files.matching import match
 from hotblocks.lora_files.names import without_compile_prefix
 from hotblocks.lora_files.offloading import without_offloading
@@ -26,12 +26,15 @@ from hotblocks.lora_files.target import Target, of_pipeline
 def install(pipe: Any) -> None:
     if _takes_loras(pipe):
         stand_ins.put(pipe, "load_lora_weights", load)
+        if getattr(pipe, "unet", None) is not None:
+            stand_ins.put(pipe, "set_adapters", block_scales.set_adapters)
         text_encoders.adopt(pipe, ())  # It may share them with the pipeline that it was made from.
 
 
 def uninstall(pipe: Any) -> None:
     if _takes_loras(pipe):
         stand_ins.remove(pipe, "load_lora_weights")
+        stand_ins.remove(pipe, "set_adapters")
         text_encoders.release(pipe)
 
 
@@ -118,17 +121,19 @@ def _apply(
     active = list(pipe.get_active_adapters()) if hotswap else [adapter_name]
     # diffusers swaps only plain factors. Any other adapter is deleted, and the new one loaded under its name.
     in_place = hotswap and not shares.changes and not any(deltas.holds(m, adapter_name) for m in loadable.values())
+    # It leaves a text encoder as it was, which would keep part of the old LoRA.
+    swapped = {name for name in loadable if in_place and (name in names or "text_encoder" not in name)}
     replaced = {
         name: model
         for name, model in reached.items()
-        if hotswap and adapter_name in getattr(model, "peft_config", ()) and not (in_place and name in loadable)
+        if hotswap and adapter_name in getattr(model, "peft_config", ()) and name not in swapped
     }
     for model in replaced.values():
         deltas.unfuse(model)
         deltas.activate(model, [])  # or peft would switch another on, with a warning
         delete_adapter_layers(model, adapter_name)
     for name, model in touched.items():
-        if not (in_place and name in loadable):
+        if name not in swapped:
             deltas.unfuse(model)
     is_ours = bool(shares.changes or shares.left_out) or any(map(deltas.holds, reached.values()))
     with without_offloading(pipe, reached.values()) if is_ours else nullcontext():
@@ -144,8 +149,11 @@ def _apply(
     for model in touched.values():
         deltas.register(model, adapter_name)
     for name, model in (touched | replaced).items():
-        if not (in_place and name in loadable):
+        if name in swapped:
+            deltas.keep_swapped_alpha(model, adapter_name)
+        else:
             deltas.activate(model, active)
+    deltas.disable_whole(touched.values(), adapter_name)
 
 
 @contextmanager

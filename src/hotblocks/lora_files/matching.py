@@ -13,6 +13,7 @@ import torch
 from hotblocks.errors import HotblocksError
 from hotblocks.lora_files.changes import Change, Shape
 from hotblocks.lora_files.converters import Pieces, is_known_to_converter, split_by_size, translate
+from hotblocks.lora_files.formats import with_components_alpha
 from hotblocks.lora_files.keys import Skipped, group
 from hotblocks.lora_files.names import Names, flat_name, renamed_norm, text_encoder_of, unnumbered
 from hotblocks.lora_files.target import FUSED, Target
@@ -80,7 +81,8 @@ def match(
         found.skipped.append(_skip("changes to layers that the model does not have or use", found.lacking))
     count = len({key for each in found.skipped for key in each.keys})
     warning = f"{label} matches {target.name} only in part: {count} of its {len(state)} tensors are left out. "
-    return Match(found.placed, f"{warning}They are {_listed(found.skipped)}." if found.skipped else None)
+    placed = {name: with_components_alpha(change, name, config or {}) for name, change in found.placed.items()}
+    return Match(placed, f"{warning}They are {_listed(found.skipped)}." if found.skipped else None)
 
 
 def _widens_its_input(name: str, target: Target) -> bool:
