@@ -145,6 +145,28 @@ def test_a_tensor_that_was_assigned_as_data_stays_the_weight():
     assert torch.equal(model(tokens()), twin(tokens()))
 
 
+def test_data_that_could_not_stay_the_weight_is_refused():
+    model, twin = stack_and_twin()
+    stream(model)
+    for part in (torch.eye(2 * WIDTH)[::2, ::2], model.blocks[2].linear.weight.data[:1].expand(WIDTH, -1)):
+        with pytest.raises(HotblocksError, match=r"Assign a \.clone"):
+            weight_of(model).data = part
+    assert torch.equal(model(tokens()), twin(tokens()))
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_the_array_that_a_weight_was_made_from_stays_the_weight(is_early):
+    model, twin = stack_and_twin()
+    array = np.eye(WIDTH, dtype=np.float32)
+    with pytest.warns(HotblocksWarning, match="from_numpy"):
+        for each in (model if is_early else stream(model), twin):
+            weight_of(each).data = torch.from_numpy(array)
+        for value, change in enumerate((stream, hotblocks.restore, stream)):
+            change(model)(tokens())
+            write(array, value + 1)
+            assert torch.equal(model(tokens()), twin(tokens()))
+
+
 def test_memory_is_shared_only_while_it_is_held():
     model = Stack(depth=DEPTH)
     state = model.state_dict()
@@ -166,10 +188,11 @@ def test_weights_side_by_side_in_one_storage_let_it_go():
     assert torch.equal(model(tokens()), Stack(depth=DEPTH)(tokens()))
 
 
-def test_weights_from_a_file_are_not_held(tmp_path):
-    save_file(Stack(depth=DEPTH).state_dict(), tmp_path / "weights")
+@pytest.mark.parametrize(("save", "load"), [(save_file, load_file), (torch.save, torch.load)])
+def test_weights_from_a_file_are_not_held(tmp_path, save, load):
+    save(Stack(depth=DEPTH).state_dict(), tmp_path / "weights")
     model = Stack(depth=DEPTH, seed=1)
-    model.load_state_dict(load_file(tmp_path / "weights"), assign=True)
+    model.load_state_dict(load(tmp_path / "weights"), assign=True)
     assert all(weight.cell.shared is None for weight in stream(model).parameters())
 
 
@@ -273,7 +296,36 @@ def test_a_quantised_model_looks_only_at_what_is_still_held():
     assert torch.equal(copy.deepcopy(model)(tokens()), model(tokens()))
     del state
     model(tokens())
-    assert not model._forward_pre_hooks and not quantised(Stack())._forward_pre_hooks
+    assert not any(layer._forward_pre_hooks for each in (model, quantised(Stack())) for layer in each.modules())
+
+
+def test_a_direct_call_of_a_compiled_block_reports_a_write_from_before_quantising():
+    model = Stack(depth=DEPTH)
+    handle = weight_of(model).data
+    hotblocks.optimize(model, quantize="int8", backend="eager", strict=True)(tokens())
+    write(handle)
+    with pytest.raises(HotblocksError, match=r"blocks\.3\.linear\.weight was written to"):
+        model.blocks[3](tokens())
+
+
+def test_a_write_to_the_array_that_a_quantised_weight_was_made_from_raises():
+    model, array = Stack(depth=DEPTH), np.eye(WIDTH, dtype=np.float32)
+    weight_of(model).data = torch.from_numpy(array)
+    with pytest.warns(HotblocksWarning, match="from_numpy"):
+        quantised(model)(tokens())
+    write(array)
+    with pytest.raises(HotblocksError, match="before quantising"):
+        model(tokens())
+
+
+def test_a_quantised_weights_storage_takes_no_write():
+    storage = weight_of(quantised(Stack(depth=DEPTH))).untyped_storage()
+    assert storage.nbytes() == 4 * WIDTH**2
+    for attempt in (lambda: storage.fill_(0), lambda: storage.__setitem__(0, 1)):
+        with pytest.raises(HotblocksError, match="before quantising"):
+            attempt()
+    with pytest.raises(TypeError):
+        torch.empty(0).set_(storage)
 
 
 @pytest.mark.parametrize("name", ["data", "view", "numpy", "asarray", "numpy's dlpack", "torch's dlpack"])

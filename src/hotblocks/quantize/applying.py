@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from hotblocks.options import Options
 from hotblocks.quantize import formats, fusing, torchao_weights
 from hotblocks.quantize.layers import QUANTIZED_CLASS, Quantized, become_quantized, is_quantized, plain
 from hotblocks.quantize.originals import Originals
+from hotblocks.weights import sharing
 from hotblocks.weights.heap import give_back_freed_memory
 from hotblocks.weights.streamed import StreamedTensor, entries
 
@@ -68,18 +69,24 @@ def future_sizes(model: nn.Module, form: str, dtype: torch.dtype | None) -> dict
 
 def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torch.device, *, streams: bool) -> None:
     """A layer at a time, so a weight that is still in its file is read for just that long."""
-    originals, paths = Originals(), {layer: path for path, layer in model.named_modules()}
+    layers, paths = _candidates(model, form), {layer: path for path, layer in model.named_modules()}
+    borrowers = sharing.borrowers(layer.weight for layer in layers)
+    # Each block checks its own, since it may be called directly. A hook any deeper would keep it from compiling.
+    blocks = {layer: region.module for region in survey.find_regions(model) for layer in region.module.modules()}
+    originals: dict[nn.Module, Originals] = defaultdict(Originals)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for layer in _candidates(model, form):
+        for layer in layers:
             weight = layer.weight
             parts = formats.encode(form, plain(weight).flatten(1), dtype or weight.dtype, device)
             become_quantized(
                 layer, form, *(StreamedTensor.holding(part, device) if streams else part for part in parts)
             )
-            originals.retire(f"{paths[layer]}.weight".lstrip("."), weight, layer.weight)
+            name = f"{paths[layer]}.weight".lstrip(".")
+            originals[blocks.get(layer, model)].retire(name, weight, layer.weight, is_borrowed=id(weight) in borrowers)
             if parts[0].nbytes >= _LARGE_LAYER_BYTES:
                 give_back_freed_memory()
-    originals.watch(model)
+    for module, held in originals.items():
+        held.watch(module)
     fusing.install(model)
 
 

@@ -15,7 +15,7 @@ from hotblocks.weights.streamed import StreamedTensor, become
 
 
 class Originals:
-    """Nothing can stop a write through a plain view or an array, so as a model's hook this raises at the next call."""
+    """Nothing can stop a write through a plain view or an array, so as a module's hook this raises at its next call."""
 
     def __init__(self) -> None:
         self._held: list[tuple[str, sharing.Shared]] = []
@@ -24,13 +24,14 @@ class Originals:
     def __reduce__(self) -> tuple[Any, ...]:
         return Originals, ()  # Nobody holds a copy's.
 
-    def retire(self, name: str, weight: Tensor, successor: Tensor) -> None:
+    def retire(self, name: str, weight: Tensor, successor: Tensor, *, is_borrowed: bool) -> None:
         """The Parameter becomes the quantised weight, which refuses writes."""
         if isinstance(weight, StreamedTensor):
             weight.cell.current()
             weight.cell.refuse_write, shared = refuse_write, weight.cell.shared
         else:
-            shared = sharing.Shared(weight) if sharing.holders(weight) > 1 else None
+            is_held = is_borrowed or sharing.holders(weight) > 1
+            shared = sharing.Shared(weight, is_borrowed=is_borrowed) if is_held else None
         self._held += [(name, shared)] if shared else []
         become(weight, nn.Parameter(successor, requires_grad=False))
 

@@ -27,11 +27,11 @@ class Cell:
         self._device = torch.device("cpu")  # where the weight computes
 
     @classmethod
-    def sharing(cls, memory: Tensor, device: torch.device) -> Cell:
+    def sharing(cls, memory: Tensor, device: torch.device, *, is_borrowed: bool) -> Cell:
         """One for the values of a flat tensor that others can go on writing to."""
         settle_all()
         cell = cls(_kept_apart(memory, device))
-        cell._share(Shared(memory), device)
+        cell._share(Shared(memory, is_borrowed=is_borrowed), device)
         return cell
 
     def current(self) -> Source:

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from hotblocks.checksums import byte_range
 from hotblocks.errors import HotblocksError
 from hotblocks.weights import cells, sharing
-from hotblocks.weights.streamed import StreamedTensor, become, entries, like, replace
+from hotblocks.weights.streamed import StreamedTensor, become, entries, has_gaps, like, replace
 from hotblocks.weights.units import find_groups
 
 
 def move_out(model: nn.Module, device: torch.device) -> None:
     """Make each weight that can stream a StreamedTensor. Plain ones are written out, and a failure changes nothing."""
     moving = _moving(model)
+    borrowers = sharing.borrowers(weight for weight in model.parameters() if id(weight) in moving)
 
     def streamed(weight: Tensor) -> Tensor | None:
         if id(weight) in moving and weight.is_meta:
@@ -24,10 +25,11 @@ def move_out(model: nn.Module, device: torch.device) -> None:
                 f"{type(model).__name__} has weights on the meta device, with no values. Load them first."
             )
         is_due = id(weight) in moving and not (isinstance(weight, StreamedTensor) and weight.is_whole())
-        shares = is_due and not isinstance(weight, StreamedTensor) and sharing.holders(weight) > 1
-        if shares and torch.empty_like(weight, device="meta").stride() != weight.stride():
-            _refuse_if_held(model, weight)
-        return StreamedTensor.holding(weight, device, shares=shares) if is_due else None
+        is_borrowed = id(weight) in borrowers
+        shares = is_borrowed or (is_due and not isinstance(weight, StreamedTensor) and sharing.holders(weight) > 1)
+        if shares and has_gaps(weight):
+            _refuse_if_held(model, weight, is_borrowed=is_borrowed)
+        return StreamedTensor.holding(weight, device, shares=shares, is_borrowed=is_borrowed) if is_due else None
 
     _convert(model, streamed)
     cells.settle_all()
@@ -61,12 +63,12 @@ def has_streamed_weights(model: nn.Module) -> bool:
     return any(isinstance(weight, StreamedTensor) for weight in (*model.parameters(), *model.buffers()))
 
 
-def _refuse_if_held(model: nn.Module, weight: Tensor) -> None:
+def _refuse_if_held(model: nn.Module, weight: Tensor, *, is_borrowed: bool) -> None:
     """A streamed weight is dense, so it cannot share memory that has gaps."""
     own = {id(other) for _, _, other in entries(model) if _shares_storage(other, weight)}
-    if sharing.holders(weight) > len(own):
+    if is_borrowed or sharing.holders(weight) > len(own):
         raise HotblocksError(
-            f"A weight of {type(model).__name__} has gaps in its memory, and another tensor holds that memory. "
+            f"A weight of {type(model).__name__} has gaps in its memory, and something else holds that memory. "
             "Streaming would part the two. Delete the other, or set weight.data = weight.data.contiguous()."
         )
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+import warnings
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from hotblocks import _torch
 from hotblocks.checksums import byte_range, checksum
+from hotblocks.errors import HotblocksWarning
 
 
 def holders(tensor: Tensor) -> int:
@@ -34,12 +37,30 @@ def private_file_mappings() -> list[range]:
     return [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in rows if row[1] == b"rw-p" and int(row[4])]
 
 
+def borrowers(weights: Iterable[Tensor]) -> set[int]:
+    """By `id`, those on memory that is neither torch's nor a file's. Nothing tells when its owner lets go of it."""
+    plain = (each for each in weights if type(each) in (Tensor, torch.nn.Parameter) and each.layout == torch.strided)
+    fixed = [each for each in plain if each.is_cpu and each.numel() and not each.untyped_storage().resizable()]
+    if not fixed or not (mappings := private_file_mappings()):  # Without those, every checkpoint would seem so.
+        return set()
+    unmapped = (each for each in fixed if not any(_torch.address(each) in mapping for mapping in mappings))
+    found = {id(each) for each in unmapped if not _torch.mark_unwritten(each)}  # which takes those of `torch.load`
+    if found:
+        warnings.warn(
+            "Some weights are on memory that other code can write to, as after torch.from_numpy or disable_mmap. It "
+            "is kept, and read at each call. To free it, set weight.data = weight.data.clone() for each beforehand.",
+            HotblocksWarning,
+            stacklevel=1,
+        )
+    return found
+
+
 class Shared:
     """Keeping it costs no memory for as long as someone else holds it too."""
 
-    def __init__(self, memory: Tensor, *, is_known: bool = True) -> None:
+    def __init__(self, memory: Tensor, *, is_known: bool = True, is_borrowed: bool = False) -> None:
         """Unless `is_known`, it counts as written to already, which saves reading it now."""
-        self.memory = _torch.alias(memory)
+        self.memory, self._is_borrowed = _torch.alias(memory), is_borrowed
         self._start, self._end = byte_range(memory)
         self.seen = checksum(memory) if is_known else None
         self._neighbours = _ON_STORAGE.setdefault(memory.untyped_storage(), weakref.WeakSet())
@@ -47,7 +68,7 @@ class Shared:
 
     def is_held(self) -> bool:
         """Weights that lie side by side in one storage do not hold each other."""
-        if holders(self.memory) > len(self._neighbours):
+        if self._is_borrowed or holders(self.memory) > len(self._neighbours):
             return True
         return any(other is not self and self._overlaps(other) for other in self._neighbours)
 

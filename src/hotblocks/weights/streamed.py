@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.errors import HotblocksError
-from hotblocks.weights import sources, spill
+from hotblocks.weights import sharing, sources, spill
 from hotblocks.weights.cells import Cell
 from hotblocks.weights.sources import Source
 
@@ -54,10 +54,13 @@ class StreamedTensor(Tensor):
         return cls(Cell(source), torch.empty(shape, dtype=source.dtype, device="meta"), torch.device("cpu"))
 
     @classmethod
-    def holding(cls, tensor: Tensor, device: torch.device, *, shares: bool = False) -> StreamedTensor:
+    def holding(
+        cls, tensor: Tensor, device: torch.device, *, shares: bool = False, is_borrowed: bool = False
+    ) -> StreamedTensor:
         """One with the values and strides of another tensor, for a model that computes on `device`.
 
-        If it `shares`, it stays one with that tensor's memory for as long as anything else holds that.
+        If it `shares`, it stays one with that tensor's memory for as long as anything else holds that: for good, if
+        that `is_borrowed`.
         """
         if isinstance(tensor, StreamedTensor):
             if tensor.is_whole():
@@ -65,8 +68,9 @@ class StreamedTensor(Tensor):
             tensor, shares = tensor.read(), False
         layout = torch.empty_like(tensor, device="meta")
         dense = tensor.detach() if layout.stride() == tensor.stride() else tensor.detach().clone()
-        cell = Cell.sharing(flat(dense), device) if shares else Cell(spill.keep(flat(dense), device))
-        return cls(cell, layout, device)
+        if shares:
+            return cls(Cell.sharing(flat(dense), device, is_borrowed=is_borrowed), layout, device)
+        return cls(Cell(spill.keep(flat(dense), device)), layout, device)
 
     def read(self) -> Tensor:
         """A plain copy."""
@@ -108,7 +112,16 @@ class StreamedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        held = StreamedTensor.holding(value, value.device, shares=True)
+        if isinstance(value, StreamedTensor):
+            is_part = not value.is_whole() and value.cell is not self.cell
+        else:
+            is_part = has_gaps(value)
+        if is_part:
+            raise HotblocksError(
+                "A streamed weight cannot share memory that has gaps, or part of another streamed weight, so a later "
+                "write to that would be lost. Assign a .clone() of it."
+            )
+        held = StreamedTensor.holding(value, value.device, shares=True, is_borrowed=bool(sharing.borrowers([value])))
         if self.on_move and held.device != self.device:
             self.on_move()
         Tensor.data.__set__(self, held)  # type: ignore[attr-defined]
@@ -120,7 +133,10 @@ class StreamedTensor(Tensor):
         return 0 if isinstance(self, nn.Parameter) else self._kept_memory().data_ptr()
 
     def untyped_storage(self) -> Any:
-        return super().untyped_storage() if isinstance(self, nn.Parameter) else self._kept_memory().untyped_storage()
+        if isinstance(self, nn.Parameter):
+            return super().untyped_storage()
+        storage = self._kept_memory().untyped_storage()
+        return _ReadOnlyStorage(storage, self.cell.refuse_write) if self.cell.refuse_write else storage
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.device.type != "cpu":
@@ -171,6 +187,23 @@ class StreamedTensor(Tensor):
         return values.view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
 
 
+class _ReadOnlyStorage:
+    """Tells what saving asks of a storage. torch has none that refuses writes, and takes this for no storage."""
+
+    _READS = frozenset({"data_ptr", "nbytes", "size", "element_size", "device", "is_cuda", "tolist", "clone"})
+
+    def __init__(self, storage: torch.UntypedStorage, refuse_write: Callable[[], NoReturn]) -> None:
+        self._storage, self._refuse_write = storage, refuse_write
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._storage, name) if name in self._READS else self._refuse_write()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._refuse_write()
+
+
 def _run_on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     streamed = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, StreamedTensor)]
     written = [leaf for leaf in _torch.written_arguments(operator, args, kwargs) if isinstance(leaf, StreamedTensor)]
@@ -192,6 +225,11 @@ def _run_on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in written:
         tensor.cell.write(flats[tensor.cell], tensor.device)
     return result
+
+
+def has_gaps(tensor: Tensor) -> bool:
+    """Or repeats, as after `expand`."""
+    return not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride()
 
 
 def flat(dense: Tensor) -> Tensor:
