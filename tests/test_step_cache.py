@@ -4,7 +4,8 @@ import itertools
 import math
 import pickle
 import warnings
-from types import SimpleNamespace
+from collections import deque
+from types import ModuleType, SimpleNamespace
 
 import accelerate
 import diffusers
@@ -507,6 +508,24 @@ def test_any_edit_between_steps_takes_effect_at_once_and_nothing_else_stops_skip
     assert pattern(models[0]) == ["#" + "".join("#" if edit else "." for edit in edits)] * branches
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("where", ["attribute", "buffer", "parameter", "closure"])
+def test_an_uncounted_write_to_a_large_scale_takes_effect_at_that_step(where, mode):
+    model = cached(Denoiser(Scaled))
+    block = model.blocks[3]
+    with mode():
+        scale = torch.ones(X.shape)
+        if where == "closure":
+            block.linear.register_forward_hook(lambda module, inputs, output: output * scale)
+        else:
+            del block.gate
+            block.gate = {"attribute": scale, "buffer": nn.Buffer(scale), "parameter": nn.Parameter(scale)}[where]
+        for step, value in enumerate([1.0, 1.0, 0.9, 0.9]):
+            scale.data[..., -1] = value
+            model(X, -step)
+    assert pattern(model) == ["#.#."]
+
+
 GAIN = 1.0
 
 
@@ -531,6 +550,17 @@ def test_a_scale_that_a_hook_reads_takes_effect_at_that_step(where, monkeypatch)
         scales = {"global": 1.0, "closure": 1.0, "partial": 1.0, "slot": 1.0, where: scale}
         monkeypatch.setitem(globals(), "GAIN", scales["global"])
         held, partial.keywords["scale"], slotted.scale = scales["closure"], scales["partial"], scales["slot"]
+        model(X, -step)
+    assert pattern(model) == ["#.#."]
+
+
+@pytest.mark.parametrize("where", ["module", "deque"])
+def test_a_scale_in_a_module_or_a_deque_takes_effect_at_that_step(where):
+    model, module, latest = cached(), ModuleType("my_settings"), deque(maxlen=1)
+    model.blocks[3].linear.register_forward_hook(lambda _, inputs, output: output * module.scale * latest[0])
+    for step, scale in enumerate([1.0, 1.0, 0.9, 0.9]):
+        module.scale = scale if where == "module" else 1.0
+        latest.append(scale if where == "deque" else 1.0)
         model(X, -step)
     assert pattern(model) == ["#.#."]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from hotblocks import _torch
+from hotblocks.checksums import checksum
 from hotblocks.compiler.values import SCALARS
 from hotblocks.compiler.watch import Watch
 
@@ -29,6 +30,7 @@ _UNUSED_BY_A_CALL = frozenset(
     filter(re.compile("backward|state_dict|persistent|kwargs|always").search, vars(nn.Module()))
 )
 _MOST_IN_A_SCALE = 8  # elements
+_MOST_IN_A_READ_BUFFER = 2**16
 
 
 def are_same(first: Reading, second: Reading) -> bool:
@@ -58,7 +60,7 @@ _BY_VALUE = (*SCALARS, _Identity, MethodType)
 
 def read_arguments(arguments: Mapping[str, Any]) -> Reading:
     """With copies of the tensors, since a callback may write to them."""
-    return _read(arguments, Watch(), lambda tensor: [tensor.clone()])
+    return _read(arguments, Watch(), lambda tensor, _: [tensor.clone()])
 
 
 class Attributes:
@@ -75,10 +77,14 @@ class Attributes:
             return self._reading
         watch, counted = Watch(), []
 
-        def read_tensor(tensor: Tensor) -> Reading:
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.numel() <= _MOST_IN_A_SCALE and not tensor.is_meta:
-                watch.add_measure(Tensor.tolist, tensor)
-                return tensor.flatten().tolist()
+        def read_tensor(tensor: Tensor, is_weight: bool) -> Reading:
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta:
+                if tensor.numel() <= _MOST_IN_A_SCALE:
+                    watch.add_measure(Tensor.tolist, tensor)
+                    return tensor.flatten().tolist()
+                if not is_weight:
+                    watch.add_measure(_values, tensor)
+                    return [_values(tensor)]
             if not tensor.is_inference():  # which count no writes
                 counted.append(tensor)
             return [_Identity(tensor)]
@@ -89,20 +95,33 @@ class Attributes:
         return self._reading
 
 
-def _read(root: Any, watch: Watch, read_tensor: Callable[[Tensor], Reading]) -> Reading:
+def _library_weights(value: Any) -> list[Tensor]:
+    """Those of a library's own layer. Reading all of them would cost as much as a step."""
+    if not isinstance(value, nn.Module) or not _MODEL_LIBRARIES.match(type(value).__module__):
+        return []
+    parameters, buffers = ([each for each in own.values() if each is not None] for own in _torch.tensor_tables(value))
+    return parameters + [each for each in buffers if each.numel() > _MOST_IN_A_READ_BUFFER]
+
+
+def _values(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {tensor.shape} {tensor.stride()} {checksum(tensor).hex()}"
+
+
+def _read(root: Any, watch: Watch, read_tensor: Callable[[Tensor, bool], Reading]) -> Reading:
     reading: Reading = []
-    pending, seen = [root], {}
+    pending, seen, weights = [root], {}, set[int]()
     while pending:
         value = pending.pop()
         if isinstance(value, SCALARS):
             reading.append(value)
         elif isinstance(value, Tensor):
-            reading += read_tensor(value)
+            reading += read_tensor(value, id(value) in weights)
         elif isinstance(value, tuple):
             reading.append(len(value))
             pending += value
         elif id(value) not in seen:
             seen[id(value)] = value
+            weights.update(map(id, _library_weights(value)))
             parts = _parts(value, watch)
             reading.append(value if parts is None else len(parts))
             pending += parts or ()
@@ -123,7 +142,7 @@ def _parts(value: Any, watch: Watch) -> list[Any] | None:
             watch.add_members(value.keys())
             watch.add_members(value.values())
         return [*value, *value.values()]
-    if isinstance(value, list | set):
+    if isinstance(value, list | set | deque):
         watch.add_members(value)
         return list(value)
     if isinstance(value, type):
@@ -173,19 +192,28 @@ def _is_used(class_attribute: str) -> bool:
 
 
 def _is_users(function: Any) -> bool:
-    if not isinstance(function, FunctionType):
-        return False
-    home = str(function.__globals__.get("__name__"))
-    return not _MODEL_LIBRARIES.match(home) and home.partition(".")[0] not in sys.stdlib_module_names
+    return isinstance(function, FunctionType) and _is_users_module(str(function.__globals__.get("__name__")))
+
+
+def _is_users_module(name: str) -> bool:
+    return not _MODEL_LIBRARIES.match(name) and name.partition(".")[0] not in (*sys.stdlib_module_names, "numpy")
 
 
 def _variables_of(function: FunctionType, watch: Watch) -> list[Any]:
-    """Of a hook or a processor's method: its closure, its defaults, and the globals that it names."""
+    """Of a hook or a processor's method: its closure, its defaults, the globals that it names, and those of modules."""
     table, cells = function.__globals__, function.__closure__ or ()
-    names = [name for name in dict.fromkeys(_names_in(function.__code__)) if name in table]
+    names = list(dict.fromkeys(_names_in(function.__code__)))
+    tables, pending = {id(table): table}, [*map(_held_by, cells), *map(table.get, names)]
+    while pending:  # as in `settings.SCALE`
+        module = pending.pop()
+        if isinstance(module, ModuleType) and _is_users_module(module.__name__) and id(vars(module)) not in tables:
+            tables[id(vars(module))] = vars(module)
+            pending += map(vars(module).get, names)
+    places = [(each, name) for each in tables.values() for name in names if name in each]
 
     def read() -> list[Any]:
-        return [function.__defaults__, function.__kwdefaults__, *map(_held_by, cells), *map(table.get, names)]
+        named = (each.get(name) for each, name in places)
+        return [function.__defaults__, function.__kwdefaults__, *map(_held_by, cells), *named]
 
     watch.add_reading(read)
     return [function.__code__, *read()]
