@@ -178,6 +178,11 @@ def ranks_that_take_different_paths_stay_in_step(folder):
             assert_close(model(**keywords), want)
     assert ["other inputs" in record.reason for record in hotblocks.report(model).eager] == [True] * rank
 
+    # Blocks that Dynamo traces: the ranks want the same graph at the same time.
+    empty_store(folder / "traced")
+    with torch.overrides.BaseTorchFunctionMode():
+        assert_close(hotblocks.optimize(wan()[0], **SPLIT)(**keywords), want)
+
     # Rank 0 never tries one block.
     empty_store(folder / "warm")
     model = hotblocks.optimize(wan()[0], parallel="context", backend="eager")

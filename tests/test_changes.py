@@ -429,6 +429,7 @@ def test_a_hook_on_a_block_runs_round_its_graph(add_hook, hook_first):
         step()
     assert_matches(model(tokens()), twin(tokens()))
     assert sum(counts(model)) == 1
+    assert_matches(copy.deepcopy(model)(tokens()), twin(tokens()))
     # With a hook inside it, a block still under `strict` would raise.
     hotblocks.restore(model).blocks[0].linear.register_forward_hook(lambda *_: None)
     assert torch.equal(model(tokens()), twin(tokens()))

@@ -485,7 +485,7 @@ def example_of(node: fx.Node) -> Any:
 
 def shares_memory(first: Any, second: Any) -> bool:
     """Of two tensors, real or fake."""
-    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch._C._is_alias_of(first, second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def source_of(node: fx.Node) -> str:

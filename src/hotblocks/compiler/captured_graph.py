@@ -16,8 +16,8 @@ from hotblocks.compiler.graph_text import PickledGraph, describe
 from hotblocks.compiler.values import digest
 from hotblocks.errors import CannotCompileError
 
-# Takes a captured graph with its weights, and its other inputs by name. Returns its outputs.
-RunGraph = Callable[["CapturedGraph", dict[str, Any]], Sequence[Any]]
+# Takes a captured graph, and its other inputs by name. Returns its outputs, and whether it was compiled.
+RunGraph = Callable[["CapturedGraph", dict[str, Any]], tuple[Sequence[Any], bool]]
 
 
 class CapturedGraph:
@@ -74,9 +74,10 @@ class PureGraph:
             raise CannotCompileError("it needs gradients of its own, or for a tensor that is not one of its weights")
         weights = [inputs[at] for at in self._weights]
         named = {name: inputs[at] for name, at in self._inputs.items()} | self._scales
-        outputs = list(run(CapturedGraph(module, self._graph, self._key, self.code, weights), named))
-        for at in self._numbers:
-            outputs[at] = int(outputs[at])
+        results, was_compiled = run(CapturedGraph(module, self._graph, self._key, self.code, weights), named)
+        outputs: list[Any] = [int(result) if at in self._numbers else result for at, result in enumerate(results)]
+        if not was_compiled:
+            return outputs
         # The block may keep an output, so a later write must reach it exactly where it would in eager.
         for at in self._fresh:  # A compiler gives `x` itself for `x * 1`.
             if any(_torch.shares_memory(outputs[at], other) for other in (*inputs, *outputs[:at])):
@@ -84,7 +85,7 @@ class PureGraph:
         if self._views:  # The compiled graph may have been given a copy of the input.
             values = dict(zip(self._graph.graph.find_nodes(op="placeholder"), (*weights, *named.values()), strict=True))
             for at in self._views:
-                outputs[at] = _evaluate(self._graph.graph.output_node().args[0][at], values)  # type: ignore[index]
+                outputs[at] = _evaluate(self._graph.graph.output_node().args[0][at], values)  # type: ignore[index, arg-type]
         return outputs
 
     def _read_outputs(self, graph: fx.Graph) -> None:

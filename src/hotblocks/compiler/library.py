@@ -116,7 +116,7 @@ class Library:
                 self._notify(f"The stored graph of {request.name} cannot be used: {fault}.")
             raise
         cap = size_cap()  # a mistake in it should not wait for the compiler
-        request.rehearsal.check_purity()
+        request.rehearsal.run()
         with self._place_to_build(store, miss, request) as (place, shelf):
             search = self._look_up(place, request)
             if search.graph is not None:

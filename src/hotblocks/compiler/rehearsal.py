@@ -13,7 +13,7 @@ from hotblocks.compiler.call import Call, as_real
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.provenance import why_not_as_installed
 from hotblocks.compiler.tracing import Traceable
-from hotblocks.errors import CannotCompileError, NeedsCaptureError
+from hotblocks.errors import CannotCompileError, NeedsCaptureError, first_line, is_out_of_memory
 
 # Relative RMS differences that rounding does not explain. They catch wrong code; accuracy is the tests' job.
 _GROSS_ERROR_HALF = 0.1
@@ -22,22 +22,26 @@ _GROSS_ERROR_FLOAT = 1e-3
 
 
 class Rehearsal:
-    """Of a graph from Dynamo, whose side effects are Dynamo's business. It runs only to check the compiled graph."""
+    """Of a graph from Dynamo. Should that not compile, `result` answers the call, so that nothing happens twice."""
 
     def __init__(self, block: Traceable, call: Call, device: torch.device) -> None:
         self._block, self._call, self._device = block, call, device
         self.happened = False
         self.result: Any = None
 
-    def check_purity(self) -> None:
-        """Raises if the block may not be traced as a pure function."""
-
-    def _run(self) -> Any:
-        return self._block.compute(self._block.weights(), self._call.args, self._call.kwargs)
-
-    def check_answer(self, graph: Graph, call: Call) -> None:
+    def run(self) -> None:
         if not self.happened:
             self.result, self.happened = self._run(), True
+
+    def _run(self) -> Any:
+        try:
+            return self._block.compute(self._block.weights(), self._call.args, self._call.kwargs)
+        except (RuntimeError, LookupError) as error:  # which the code that it came from may catch
+            if is_out_of_memory(error):
+                raise
+            raise CannotCompileError(f"its graph failed: {first_line(error)}") from error
+
+    def check_answer(self, graph: Graph, call: Call) -> None:
         weights = self._block.weights()
         outputs = graph.run([*map(as_real, weights), *call.inputs()])
         expected = [leaf for leaf in pytree.tree_leaves(self.result) if isinstance(leaf, Tensor)]
@@ -56,18 +60,16 @@ class Rehearsal:
 
 
 class BlockRehearsal(Rehearsal):
-    """Of a block of library code. It runs before tracing. If the block does not compile, `result` answers."""
+    """Of a block of library code, which has to show that it is pure."""
 
     _block: Block
 
-    def check_purity(self) -> None:
-        """The block's own errors pass through as they are."""
+    def run(self) -> None:
         before = self._block
         if edited := why_not_as_installed(before.code.files):
             raise NeedsCaptureError(f"code that may have been edited ({edited})")
         weights = before.weights()
-        if not self.happened:
-            self.result, self.happened = self._run(), True
+        super().run()
         if self._call.was_rearranged():
             raise CannotCompileError("it writes into a list or dict that it was given, so it is no pure function")
         after = Block(before.module, before.substitutes) if before.current_weights() is None else before
@@ -76,5 +78,6 @@ class BlockRehearsal(Rehearsal):
             raise NeedsCaptureError("code that changes its own attributes or a global")
 
     def _run(self) -> Any:
+        """The block's own errors pass through as they are."""
         module = self._block.module
         return type(module).forward(module, *self._call.args, **self._call.kwargs)

@@ -101,7 +101,12 @@ def _across_ranks(
     if mask is not None and mask.is_floating_point():
         mask = mask.to(query.dtype)
     name = getattr(backend, "value", backend) or ""
-    return torch.ops.hotblocks.ulysses_attention(query, key, value, mask, scale, name, _torch.is_being_traced())
+    return _exchange(query, key, value, mask, scale, name)
+
+
+@torch.compiler.allow_in_graph  # Dynamo's graph is both run and traced, so it has to ask each time.
+def _exchange(*operands: Any) -> Tensor:
+    return torch.ops.hotblocks.ulysses_attention(*operands, _torch.is_being_traced())
 
 
 def _laid_out_as_keys(mask: Tensor, key: Tensor) -> Tensor:

@@ -58,6 +58,9 @@ class Runner(StandIn):
     3. What Dynamo cannot take, or no back end can compile: eager, and reported.
     """
 
+    # Kept out of `__dict__`, which a hook's `functools.update_wrapper` copies, and a copy of the model then copies too.
+    __slots__ = ("_captured_graphs", "_captures", "_engines", "_graphs", "_repeats", "_snapshot")
+
     def __init__(self, module: nn.Module, name: str, symbolic: bool, session: Session) -> None:
         # TensorRT needs to know how large a size can get, which only a bundle does.
         symbolic = symbolic and session.options.backend != "tensorrt"
@@ -156,14 +159,20 @@ class Runner(StandIn):
             failure = error
         return self.session.run_eager(self.name, self.module, failure, args, kwargs)
 
-    def _run_captured(self, captured: CapturedGraph, inputs: dict[str, Any]) -> Any:
+    def _run_captured(self, captured: CapturedGraph, inputs: dict[str, Any]) -> tuple[Any, bool]:
         call, device = self._read_call(captured, (), inputs)
         if (graph := self._captured_graphs.get(_signature(captured, call, device))) is None:
             rehearsal = Rehearsal(captured, call, device)
-            graph, call = self._find_graph(captured, call, device, rehearsal, self._captures.why_not_compile())
+            try:
+                graph, call = self._find_graph(captured, call, device, rehearsal, self._captures.why_not_compile())
+            except CannotCompileError as error:
+                if not rehearsal.happened:
+                    raise
+                self.session.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
+                return rehearsal.result, False
             _remember(self._captured_graphs, _signature(captured, call, device), graph)
         with stage("its graph"):  # The block's own code may catch this error, and nothing has happened yet.
-            return self._run(captured, captured.weights(), graph, call.inputs(), device)
+            return self._run(captured, captured.weights(), graph, call.inputs(), device), True
 
     def _current_block(self) -> tuple[_Snapshot, list[Tensor]]:
         snapshot = old = self._snapshot
