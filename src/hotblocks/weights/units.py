@@ -90,6 +90,7 @@ class Unit:
             if id(weight) in indices
         ]
         self._views: dict[int, list[Tensor]] = {}
+        self._holders: dict[int, list[int]] = {}  # of each view's memory, as the latest call began
 
     def is_intact(self) -> bool:
         """Whether the modules still hold these weights, in these shapes and dtypes."""
@@ -111,6 +112,7 @@ class Unit:
         for view, weight in zip(views, self.weights, strict=True):
             view.requires_grad = weight.requires_grad  # matmul picks its kernel by this, even with gradients off
         writes = _torch.write_counts(views)
+        self._holders = {buffer.data_ptr(): list(map(sharing.holders, views))}
         try:
             self._exchange(self.weights, views)
             yield
@@ -136,7 +138,8 @@ class Unit:
         is_clean = True
         for address, views in list(self._views.items()):
             kept = [at for at in range(len(views)) if sys.getrefcount(views[at]) > _IDLE_REFERENCES]
-            has_views = any(sharing.holders(views[at]) > 1 for at in range(len(views)))
+            # Tracing and CUDA graphs leave holders of their own behind, so only this call's count.
+            has_views = any(sharing.holders(views[at]) > n for at, n in enumerate(self._holders.get(address, ())))
             if kept or has_views:
                 del self._views[address]
             with torch.inference_mode(False):
