@@ -602,6 +602,17 @@ def test_pure_blocks_of_a_kind_are_traced_once_for_all_sizes_and_compiled_once_f
     assert "Doubles is traced in each process, since it has the class Doubles." in hotblocks.report(model).notes
 
 
+def test_blocks_that_read_their_own_names_share_a_compiled_graph(store, monkeypatch):
+    class Named(Block):
+        def forward(self, x):
+            return super().forward(x) * KEPT[f"block {self.index}"]
+
+    monkeypatch.setattr(HERE, "KEPT", {f"block {index}": torch.tensor(index + 2.0) for index in range(2)})
+    model, twin = with_twin(Stack(Named, depth=2), strict=True)
+    assert_matches(model(tokens()), twin(tokens()))
+    assert counts(model) == (1, 0)
+
+
 def test_library_code_is_never_given_to_dynamo(traces):
     block, twin = with_twin(stock_block(), strict=True)
     assert_matches(block(tokens()), twin(tokens()))
@@ -673,6 +684,8 @@ def test_a_setting_of_inductors_gets_its_own_graph(store, monkeypatch):
     other, _ = with_twin(Stack(depth=1), strict=True)
     other(tokens())
     assert counts(other) == (1, 0)
+    with torch._inductor.config.patch(post_grad_custom_post_pass=print), pytest.warns(HotblocksWarning, match="uuid"):
+        other(tokens())
 
 
 def test_what_dynamo_cannot_take_is_reported_once_and_raises_under_strict(capsys):

@@ -220,6 +220,15 @@ def test_dynamo_captures_without_running_and_without_its_frame_hook():
     assert capture.bind(capture.graph.forward)(ones(4), seen).tolist() == seen["last"].tolist() == [2] * 4
 
 
+def test_a_failed_capture_says_where():
+    def branches(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(_torch.compile_failures()) as caught:
+        _torch.dynamo_capture(branches, {"x": ones(3)}, symbolic=False, is_alone=True)
+    assert _torch.traced_frames(caught.value)[-1].name == "branches"
+
+
 @contract("_is_alias_of")
 def test_shared_memory():
     x = ones(4)

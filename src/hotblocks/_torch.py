@@ -356,7 +356,7 @@ def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool, 
     that tracing takes where the function itself calls Python's generator.
     """
     import torch._dynamo
-    from torch._dynamo import convert_frame, utils
+    from torch._dynamo import convert_frame, exc, utils
     from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as modes
     from torch._guards import CompileContext, compile_context
     from torch.fx.experimental import _config as shapes_config
@@ -375,7 +375,7 @@ def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool, 
     traced: Any = None
     with (
         convert_frame.compile_lock,
-        compile_context(CompileContext(convert_frame.get_compile_id({}))),
+        compile_context(CompileContext(None)),  # With no id, listeners do not take it for a torch.compile.
         utils.get_metrics_context(),
         utils.dynamo_timed("hotblocks_capture"),
         torch._dynamo.config.patch({**settings, "assume_static_by_default": not symbolic}),
@@ -394,6 +394,7 @@ def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool, 
                 manager = output.build_guards(code, hooks=convert_frame.Hooks()).guard_manager
         except Exception as error:
             traced = getattr(error, "_torch_dynamo_tracer_output", None)
+            exc.augment_exc_message(error)  # with the user's own frames
             raise
         finally:
             drew = bool(getattr(getattr(traced, "output_graph_for_cleanup", None), "random_calls", None))
@@ -478,6 +479,11 @@ def _source_name(source: Any) -> str:
     return str(source.name() if callable(source.name) else source.name)
 
 
+def traced_frames(error: BaseException) -> list[Any]:
+    """Where in the traced code Dynamo gave up, outermost first."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
 def example_of(node: fx.Node) -> Any:
     """The fake tensor or symbolic number that Dynamo found a node to give."""
     return node.meta.get("example_value")
@@ -502,18 +508,24 @@ def unwrap_numpy(target: Any) -> Any:
 
 # Inductor
 
-_NO_EFFECT_ON_CODE = re.compile(r"cache|^trace|^debug|compile_threads|worker_|_dir$|vec_isa_ok|verbose|_log", re.I)
+# Compiling itself writes to `aot_inductor.metadata`.
+_NO_EFFECT_ON_CODE = re.compile(
+    r"metadata|cache|^trace|^debug|compile_threads|worker_|_dir$|vec_isa_ok|verbose|_log", re.I
+)
 
 
 class InductorOverrides:
     """The settings of Inductor's that this program has changed, and that can change the code that it generates."""
 
     def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
-        try:
-            self.text = json.dumps(values, default=_identity_of)
-        except (AttributeError, TypeError):  # a pass of the user's, which may do anything
-            self.text = uuid.uuid4().hex
+        self.values, self.holds_across_processes = values, True
+        self.text = json.dumps(values, default=self.identify)
+
+    def identify(self, value: Any) -> str:
+        """By Inductor's protocol for a custom pass. One that does not follow it may do anything."""
+        identity = value.uuid() if hasattr(value, "uuid") and not isinstance(value, type) else None
+        self.holds_across_processes &= identity is not None
+        return str(identity or uuid.uuid4())
 
     def __repr__(self) -> str:
         return self.text
@@ -522,11 +534,6 @@ class InductorOverrides:
         import torch._inductor.config
 
         return torch._inductor.config.patch(self.values)
-
-
-def _identity_of(value: Any) -> str:
-    """Inductor's protocol for a custom pass."""
-    return str(value.uuid() or uuid.uuid4())
 
 
 _NO_OVERRIDES = InductorOverrides({})

@@ -18,9 +18,14 @@ _FREE_NUMBERS = range(2, 2**24)
 
 
 class Call:
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, frees_numbers: bool = False) -> None:
-        """Some blocks are told sizes as ints. A free one crosses into the graph as the length of a tensor."""
-        self.args, self.kwargs = args, kwargs
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, frees_numbers: bool = False, names: Sequence[str] = ()
+    ) -> None:
+        """Some blocks are told sizes as ints. A free one crosses into the graph as the length of a tensor.
+
+        `names` are what messages call the arguments of a captured graph.
+        """
+        self.args, self.kwargs, self.names = args, kwargs, names
         self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.tensors: list[Tensor] = []
         # A tensor that is passed twice is one input, so that `a is b` means the same in the trace.
@@ -71,6 +76,8 @@ class Call:
         return [names[self._positions.index(position)] for position in range(len(self.tensors))]
 
     def _leaf_names(self) -> list[str]:
+        if self.names:
+            return list(self.names)
         paths = [path for path, _ in pytree.tree_flatten_with_path((self.args, self.kwargs))[0]]
         return [
             (str(key.key) if isinstance(key, pytree.MappingKey) else f"args{key}") + pytree.keystr(tuple(rest))

@@ -70,17 +70,17 @@ class Capture:
             and not any(watch.changed() for watch in self._watches)
         )
 
-    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], run: RunGraph) -> Any:
+    def call(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any], run: RunGraph) -> Any:
         """Side effects come after the graph, so if `run` raises, nothing has happened."""
 
         def run_graph(inputs: tuple[Any, ...]) -> Sequence[Any]:
             assert self._graph is not None
             with _torch.without_function_modes():  # whose work is in the graph already
-                return self._graph.run(module, inputs, run)
+                return self._graph.run(block, (args, kwargs), inputs, run)
 
         token = _RUN_GRAPH.set(run_graph)
         try:
-            return self._function(**_arguments(module, args, kwargs))
+            return self._function(**_arguments(block.module, args, kwargs))
         finally:
             _RUN_GRAPH.reset(token)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -29,13 +30,15 @@ class CapturedGraph:
         self.module, self.graph, self.key, self.code, self._weights = module, graph, key, code, weights
         self.device = weights[0].device if weights else None
         self.has_complex_weights = any(map(Tensor.is_complex, weights))
+        # Those of the block and its call, by which a recorder says what changed between two graphs.
         self.attributes: dict[str, str] = {}
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
 
     def weights(self) -> list[Tensor]:
         return self._weights
 
     def compute(self, weights: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.graph.forward(*weights, *kwargs.values())
+        return self.graph.forward(*weights, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (type(self.module).__name__, PickledGraph(self.graph), self._weights)
@@ -68,13 +71,17 @@ class PureGraph:
         self._graph = fx.GraphModule(captured, self._copy(captured.graph, nodes, sizes))
         self._key, self.code = _fingerprint(self._graph, [inputs[at] for at in self._weights])
 
-    def run(self, module: nn.Module, inputs: tuple[Any, ...], run: RunGraph) -> list[Any]:
+    def run(
+        self, block: Block, arguments: tuple[tuple[Any, ...], dict[str, Any]], inputs: tuple[Any, ...], run: RunGraph
+    ) -> list[Any]:
         """Takes and returns what Dynamo's own graph would."""
         if self._needs_gradients:
             raise CannotCompileError("it needs gradients of its own, or for a tensor that is not one of its weights")
         weights = [inputs[at] for at in self._weights]
         named = {name: inputs[at] for name, at in self._inputs.items()} | self._scales
-        results, was_compiled = run(CapturedGraph(module, self._graph, self._key, self.code, weights), named)
+        graph = CapturedGraph(block.module, self._graph, self._key, self.code, weights)
+        graph.attributes, graph.arguments = block.attributes, arguments
+        results, was_compiled = run(graph, named)
         outputs: list[Any] = [int(result) if at in self._numbers else result for at, result in enumerate(results)]
         if not was_compiled:
             return outputs
@@ -161,6 +168,7 @@ def _applies_a_scale(node: fx.Node) -> bool:
 
 
 def _unused_name(name: str, taken: Mapping[str, Any]) -> str:
+    name = re.sub(r"^kwargs\['(\w+)'\]", r"\1", name)
     return name if name not in taken else f"{name} ({len(taken)})"
 
 

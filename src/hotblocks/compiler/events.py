@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 # In order, with their details: the Library; the graph as the back end gets it; then what was Obtained, or the error.
 Event = Literal["sought", "traced", "obtained", "failed"]
+# Told the name and class of a block that Dynamo could not take, the error, and the seconds that the attempt took.
+CAPTURE_LISTENERS: list[Callable[[str, type, Exception, float], None]] = []
 
 LISTENERS: list[Callable[[Event, Request, Any], None]] = []
 

@@ -115,6 +115,8 @@ class Library:
             if fault := next(iter(miss.unsound.values()), None if miss.failed_guard else miss.stale):
                 self._notify(f"The stored graph of {request.name} cannot be used: {fault}.")
             raise
+        if not request.settings.inductor.holds_across_processes:
+            self._notify("Each process compiles again, since Inductor is set to run code that has no `uuid` method.")
         cap = size_cap()  # a mistake in it should not wait for the compiler
         request.rehearsal.run()
         with self._place_to_build(store, miss, request) as (place, shelf):

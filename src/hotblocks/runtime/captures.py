@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable
@@ -16,6 +17,7 @@ from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.compiler.block import Block
 from hotblocks.compiler.capture import Capture
+from hotblocks.compiler.events import CAPTURE_LISTENERS
 from hotblocks.compiler.progress import progress
 from hotblocks.errors import CannotCompileError
 
@@ -102,11 +104,14 @@ class Captures:
         if (refusal := failure or self._churn) and not refusal.is_due():
             self._hits = 0
             raise CannotCompileError(refusal.reason)
+        start = time.perf_counter()
         try:
             with progress(f"Tracing {self._name}, which has {why}"):
                 capture = Capture(block, args, kwargs, symbolic=self._symbolic)
         except CannotCompileError as error:
             self._shared.failures.setdefault(kind, _Refusal(str(error), next_try=64))
+            for listener in list(CAPTURE_LISTENERS):
+                listener(self._name, type(block.module), error, time.perf_counter() - start)
             raise
         self._shared.failures.pop(kind, None)
         self._captured_at.append(sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -154,13 +154,13 @@ class Runner(StandIn):
             with _held_to(attention.torch_kernel_of(self.module)):
                 capture = self._captures.find(block, foreign, by_position, by_name)
                 self.session.note(f"{type(self.module).__name__} is traced in each process, since it has {foreign}.")
-                return capture.call(self.module, by_position, by_name, self._run_captured)
+                return capture.call(block, by_position, by_name, self._run_captured)
         except CannotCompileError as error:
             failure = error
         return self.session.run_eager(self.name, self.module, failure, args, kwargs)
 
     def _run_captured(self, captured: CapturedGraph, inputs: dict[str, Any]) -> tuple[Any, bool]:
-        call, device = self._read_call(captured, (), inputs)
+        call, device = self._read_call(captured, tuple(inputs.values()), {}, list(inputs))
         if (graph := self._captured_graphs.get(_signature(captured, call, device))) is None:
             rehearsal = Rehearsal(captured, call, device)
             try:
@@ -195,8 +195,11 @@ class Runner(StandIn):
             raise CannotCompileError(snapshot.block.obstacle)
         return snapshot, weights
 
-    def _read_call(self, block: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, torch.device]:
-        call = Call(args, kwargs, frees_numbers=self.symbolic and block.key not in self.session.fixed_numbers)
+    def _read_call(
+        self, block: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()
+    ) -> tuple[Call, torch.device]:
+        frees_numbers = self.symbolic and block.key not in self.session.fixed_numbers
+        call = Call(args, kwargs, frees_numbers=frees_numbers, names=names)
         return call, block.device or (call.tensors[0].device if call.tensors else torch.device("cpu"))
 
     def _find_graph(
@@ -210,7 +213,9 @@ class Runner(StandIn):
             return session.library.graph_for(request), call
         except NeedsFixedNumbersError:
             session.fixed_numbers.add(block.key)
-            return self._find_graph(block, Call(call.args, call.kwargs), device, rehearsal, why_not_now)
+            return self._find_graph(
+                block, Call(call.args, call.kwargs, names=call.names), device, rehearsal, why_not_now
+            )
 
     def _run(
         self, block: Traceable, weights: list[Tensor], graph: Graph, inputs: list[Tensor], device: torch.device

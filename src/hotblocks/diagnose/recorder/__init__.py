@@ -33,6 +33,8 @@ class Recorder:
         self._trace = listen(TRACE_LOGGER, logging.NOTSET, self._hear_first_event, self._undo)
         events.LISTENERS.append(self._hear_block)
         self._undo.callback(events.LISTENERS.remove, self._hear_block)
+        events.CAPTURE_LISTENERS.append(self._hear_failed_capture)
+        self._undo.callback(events.CAPTURE_LISTENERS.remove, self._hear_failed_capture)
 
     @property
     def is_forked(self) -> bool:
@@ -63,6 +65,11 @@ class Recorder:
         if not self.is_forked:
             with self.recording.section("hotblocks' blocks"):
                 self._listeners().blocks.hear(*event)
+
+    def _hear_failed_capture(self, *event: Any) -> None:
+        if not self.is_forked:
+            with self.recording.section("hotblocks' blocks"):
+                self._listeners().blocks.hear_failed_capture(*event)
 
 
 def listen(name: str, level: int, hear: Callable[[logging.LogRecord], None], undo: ExitStack) -> logging.Handler:

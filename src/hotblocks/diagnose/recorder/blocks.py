@@ -1,4 +1,4 @@
-"""Follows hotblocks' own compiler, which traces a block with torch.export and never meets Dynamo's guards."""
+"""Follows hotblocks' own compiler, which builds its graphs without torch.compile."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.diagnose.recorder import breakpoints, places, values
 from hotblocks.diagnose.recorder.graphs import GraphFiles
@@ -57,7 +58,7 @@ class BlockListener:
 
     def hear(self, event: Event, request: Request, detail: Any) -> None:
         if event == "sought":
-            self._work = self._begin(request, detail)
+            self._work = _Work(self._new_record(request.name, type(request.block.module)), detail)
         elif (work := self._work) and event == "traced":
             text = detail.print_readable(print_output=False, include_stride=True, include_device=True)
             self._files.hear(work.record, "captured_graph", text)
@@ -73,12 +74,17 @@ class BlockListener:
         for record, users in self._users.items():
             record.notes.insert(0, f"Used by {', '.join(users)}.")
 
-    def _begin(self, request: Request, library: Library) -> _Work:
-        kind = type(request.block.module)
-        record = Compile(f"block {self._count}", "hotblocks", f"{kind.__name__} ({request.name})", Place("", 0, ""))
+    def hear_failed_capture(self, name: str, kind: type, error: Exception, seconds: float) -> None:
+        record = self._new_record(name, kind)
+        self._count += 1
+        record.spans.append(Span(time.time() - seconds, seconds, "tracing"))
+        self._add_failure(record, name, error)
+
+    def _new_record(self, name: str, kind: Any) -> Compile:
+        record = Compile(f"block {self._count}", "hotblocks", f"{kind.__name__} ({name})", Place("", 0, ""))
         record.written_as(kind.forward)
         record.called_from = places.nearest_own(places.places_of(places.stack()))
-        return _Work(record, library)
+        return record
 
     def _obtained(self, work: _Work, request: Request, obtained: Obtained) -> None:
         record, graph, snapshot = work.record, obtained.graph, _snapshot(request)
@@ -107,17 +113,21 @@ class BlockListener:
         record = work.record
         if not request.rehearsal.happened:  # refused before any work, as it may be at each call
             return
-        self._recording.compiles.append(record)
         work.end_phase("kernels" if record.spans else "tracing")
+        self._add_failure(record, request.name, error)
+
+    def _add_failure(self, record: Compile, name: str, error: BaseException) -> None:
+        self._recording.compiles.append(record)
         record.outcome = "failed"
         if isinstance(error, NeedsFixedNumbersError):
             record.notes.append("It did not compile with its int arguments free, so they are compiled in.")
             return
         record.error = str(error) if isinstance(error, CannotCompileError) else first_line(error)
-        frames = reversed(traceback.extract_tb((error.__cause__ or error).__traceback__))
+        cause = error.__cause__ or error
+        frames = reversed(_torch.traced_frames(cause) or traceback.extract_tb(cause.__traceback__))
         record.error_place = places.nearest(Place(frame.filename, frame.lineno or 0, frame.name) for frame in frames)
         if isinstance(error, CannotCompileError):
-            self._recording.eager_blocks.setdefault(record.error, [request.name])
+            self._recording.eager_blocks.setdefault(record.error, [name])
 
 
 def _detour(graph: Any, file: Any, dumped: breakpoints.DumpedGraph) -> Any:
@@ -146,16 +156,22 @@ def _parameters(request: Request) -> list[inspect.Parameter]:
     return list(inspect.signature(type(request.block.module).forward).parameters.values())[1:]
 
 
+def _arguments(request: Request) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The block's own, which for a captured graph are not the graph's."""
+    return getattr(request.block, "arguments", (request.call.args, request.call.kwargs))
+
+
 def _positional_names(request: Request) -> list[str]:
     names = [parameter.name for parameter in _parameters(request) if parameter.kind < parameter.VAR_POSITIONAL]
-    return names + [f"args[{index}]" for index in range(len(names), len(request.call.args))]
+    return names + [f"args[{index}]" for index in range(len(names), len(_arguments(request)[0]))]
 
 
 def _snapshot(request: Request) -> values.Snapshot:
     arguments: dict[str, Any] = {
         parameter.name: None for parameter in _parameters(request) if parameter.default is None
     }
-    arguments |= {**dict(zip(_positional_names(request), request.call.args, strict=False)), **request.call.kwargs}
+    args, kwargs = _arguments(request)
+    arguments |= {**dict(zip(_positional_names(request), args, strict=False)), **kwargs}
     snapshot = {}
     for name, argument in arguments.items():
         snapshot[name] = values.describe(argument)
