@@ -367,7 +367,12 @@ def dynamo_capture(function: Any, arguments: dict[str, Any], *, symbolic: bool, 
         found[:] = graph, list(inputs)
         return graph.forward
 
-    own, trace_frame = convert_frame.compile_frame, convert_frame.trace_frame.__wrapped__  # type: ignore[attr-defined]
+    def trace_frame(*args: Any, **kwargs: Any) -> Any:
+        """Its seventh argument is the function modes, which torch 2.11 looks for where they no longer are."""
+        undecorated = convert_frame.trace_frame.__wrapped__  # type: ignore[attr-defined]
+        return undecorated(*args[:6], list(modes.stack), *args[7:], **kwargs)
+
+    own = convert_frame.compile_frame
     compile_frame = types.FunctionType(own.__code__, {**own.__globals__, "trace_frame": trace_frame})
     compile_frame.__kwdefaults__ = own.__kwdefaults__
     settings = {name: value for name, value in _CAPTURE_SETTINGS.items() if hasattr(torch._dynamo.config, name)}

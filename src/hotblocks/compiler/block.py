@@ -95,14 +95,14 @@ class Block:
         return type(module).forward(module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For the process that builds its graph, which gets only what the key covers."""
+        """For the process that builds its graph, which gets no objects that the key leaves out."""
         module = self.with_weights(self.weights())
         for path, layer in module.named_modules():
             for name, value in list(vars(layer).items()):
                 if name in _torch.MODULE_BOOKKEEPING:
                     if "hook" in name and value:
                         vars(layer)[name] = type(value)()
-                elif not isinstance(value, Tensor) and _label(path, name) not in self.attributes:
+                elif not isinstance(value, Tensor | int | str) and _label(path, name) not in self.attributes:
                     del vars(layer)[name]
         return Block, (module, {})
 
