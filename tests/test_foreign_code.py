@@ -19,6 +19,7 @@ from unittest import mock
 import numpy as np
 import peft
 import pytest
+import tiny_pipelines
 import torch
 from diffusers.models import attention_processor
 from diffusers.models.attention import BasicTransformerBlock
@@ -30,8 +31,9 @@ from torch.nn import functional
 from toy_models import WIDTH, Block, Stack, assert_matches, counts, tokens, with_twin
 
 import hotblocks
-from hotblocks import HotblocksError, HotblocksWarning, _torch
+from hotblocks import HotblocksError, HotblocksWarning, _torch, survey
 from hotblocks.compiler import provenance
+from hotblocks.compiler.block import Block as Snapshot
 from hotblocks.runtime.captures import MOST_CAPTURES_IN_A_ROW
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -617,6 +619,12 @@ def test_library_code_is_never_given_to_dynamo(traces):
     block, twin = with_twin(stock_block(), strict=True)
     assert_matches(block(tokens()), twin(tokens()))
     assert not traces
+
+
+@pytest.mark.parametrize("name", ["sdxl", "flux", "qwen_edit"])
+def test_no_component_of_a_stock_pipeline_is_foreign(name):
+    for model in survey.components_of(tiny_pipelines.build(name)).values():
+        assert {Snapshot(region.module, {}).foreign for region in survey.find_regions(model)} == {None}
 
 
 def test_library_code_that_was_edited_on_disk_is_traced(store, traces, monkeypatch):

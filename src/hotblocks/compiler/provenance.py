@@ -19,7 +19,7 @@ from hotblocks.compiler.software import library_version
 # The libraries that models are written in. Their code is read, and `make models` is the evidence that it is pure.
 MODEL_LIBRARIES = {"torch", "diffusers", "transformers", "peft", "hotblocks"}
 # Those that the model libraries call. Their names and versions stand for their code.
-_TOOLS = frozenset({*sys.stdlib_module_names, "numpy", "triton", "einops"}) - {"__main__"}
+_TOOLS = frozenset({*sys.stdlib_module_names, "numpy", "triton", "einops", "kernels"}) - {"__main__"}
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 
 

@@ -139,9 +139,11 @@ class Speller:
                 return qualified_name(value)
         elif isinstance(value, functools._lru_cache_wrapper):
             return self.spell(value.__wrapped__)
+        elif self._in_library and isinstance(value, torch.nn.Module) and not value.state_dict():
+            return self._items(vars(value))  # an activation
         elif isinstance(value, torch.Tensor | np.ndarray | torch.nn.Module):
             pass  # Their values can change unseen.
-        elif package in MODEL_LIBRARIES and package != "torch" and not hasattr(type(value), "__slots__"):
+        elif package in MODEL_LIBRARIES and package != "torch" and not _has_slots(value):
             return self._items(vars(value))
         elif self._in_library and (package in ("logging", "re", "typing") or isinstance(value, _INERT)):
             return ""
@@ -159,13 +161,17 @@ class Speller:
         name = self._refuse(value, f"a {type(value).__name__}")
         if any(base is not object and "__dict__" not in dir(base) for base in type(value).__mro__):
             return name
-        if hasattr(type(value), "__slots__") or not hasattr(value, "__dict__"):
+        if _has_slots(value) or not hasattr(value, "__dict__"):
             return name
         return repr([(key, item if type(item) in _IMMUTABLE else id(item)) for key, item in vars(value).items()])
 
     def _refuse(self, value: Any, what: str) -> str:
         self.foreign.append(what)
         return f"@{id(value):x}"
+
+
+def _has_slots(value: Any) -> bool:
+    return any(vars(base).get("__slots__") for base in type(value).__mro__)
 
 
 def is_worth_reading(function: types.FunctionType) -> bool:
