@@ -774,6 +774,20 @@ def test_a_lora_under_a_users_processor_needs_no_graph_for_another_scale(store):
     assert counts(block) == (1, 0)
 
 
+@pytest.mark.slow
+def test_the_step_cache_skips_in_a_unet_with_a_users_processor():
+    def draw(**options):
+        pipe = tiny_pipelines.build("ddpm")
+        for layer in (layer for layer in pipe.unet.modules() if isinstance(layer, Attention)):
+            layer.set_processor(type("Own", (AttnProcessor2_0,), {"__module__": __name__})())
+        hotblocks.optimize(pipe, step_cache=9.0, **options)
+        picture = tiny_pipelines.pixels(pipe(**tiny_pipelines.call_kwargs("ddpm", num_inference_steps=8)))
+        assert hotblocks.report(pipe).step_cache["unet"]["skipped"]
+        return picture
+
+    assert_matches(draw(backend="eager", strict=True), draw(compile=False))
+
+
 def test_a_patch_of_pefts_layer_takes_effect(monkeypatch):
     block = stock_block()
     peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False), block)

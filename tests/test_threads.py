@@ -83,6 +83,17 @@ def test_one_pipeline_compiles_while_another_draws(name, store):
     assert not any("traced" in note for note in hotblocks.report(pipe).notes)
 
 
+@pytest.mark.parametrize("options", [{"step_cache": 9.0}, slow({"quantize": "int8", "memory": "300KiB"})])
+def test_what_the_child_builds_is_found_with_no_tracing(options, store):
+    pipe = hotblocks.optimize(build("ddpm"), backend="eager", strict=True, **options)
+    with meanwhile(int, pause=1):
+        pipe(**call_kwargs("ddpm"))
+    assert not [note for note in hotblocks.report(pipe).notes if "traced" in note]
+    again = hotblocks.optimize(build("ddpm"), backend="eager", strict=True, **options)
+    again(**call_kwargs("ddpm"))
+    assert counts(again) == (0, counts(pipe)[0])
+
+
 def test_the_child_builds_with_the_callers_settings(store):
     class Projects(Block):
         def forward(self, x):

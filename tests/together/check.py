@@ -119,7 +119,7 @@ def _problems(cell, folder, options):
     if cell.start == "warm":
         runs.append(_in_a_new_process(_run, *arguments) if alone else _run(*arguments))
         if runs[1].report.compiles or not runs[1].report.cache_hits:
-            yield f"the warm start compiled {runs[1].report.compiles} graphs and loaded {runs[1].report.cache_hits}"
+            yield f"the warm start did not load all its graphs: {[each.reason for each in runs[1].report.graphs]}"
 
     with conditions(simulated_gpu=False):
         eager = _draw(counterpart(cell, options["device"]), cell, numbers)

@@ -91,9 +91,11 @@ class _Worker:
         atexit.register(self._stop)
 
     def is_running(self) -> bool:
-        if self._environment != environment.inductor_variables():
-            self._stop()
-        return self._parent == os.getpid() and self._process.poll() is None
+        is_alive = self._parent == os.getpid() and self._process.poll() is None
+        if is_alive and self._environment == environment.inductor_variables():
+            return True
+        self._stop()
+        return False
 
     def ask(self, job: bytes) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -121,6 +123,8 @@ class _Worker:
 
     def _stop(self) -> None:
         atexit.unregister(self._stop)
+        if self.timer:
+            self.timer.cancel()
         if self._parent == os.getpid() and self._process.returncode is None:
             self._process.kill()
             with contextlib.suppress(OSError, ValueError):
@@ -142,6 +146,8 @@ def _pickled_job(build: Build, request: Request, folder: Path) -> bytes:
                 return _tensor_like, (value.dtype, value.device, value.shape, value.stride(), type(value))
             if isinstance(value, nn.Module):  # whose own `__getstate__` may refuse
                 return object.__new__, (type(value),), vars(value)
+            if isinstance(value, type) and "__made_by__" in vars(value):  # a subclass that hotblocks has made
+                return vars(value)["__made_by__"]
             if _torch.is_operator(value):
                 return _operator, _torch.operator_path(value)
             return super().reducer_override(value)

@@ -75,7 +75,8 @@ def _split_class(kind: type) -> type:
     call.__kwdefaults__ = own.__kwdefaults__
     # As a property, since a processor that sets its own to None would hide a plain value, and attend within one rank.
     config = property(lambda _: _SPANS_RANKS)
-    return type(kind.__name__, (kind,), {"__module__": __name__, "__call__": call, "_parallel_config": config})
+    members = {"__module__": __name__, "__made_by__": (_split_class, (kind,)), "__call__": call}
+    return type(kind.__name__, (kind,), {**members, "_parallel_config": config})
 
 
 def _dispatch(*args: Any, parallel_config: Any = None, **kwargs: Any) -> Tensor:

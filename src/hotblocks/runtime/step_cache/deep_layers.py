@@ -44,9 +44,9 @@ def _last_lists(model: nn.Module) -> dict[str, nn.ModuleList]:
 class _Tap(nn.Module):
     """Notes a layer's result, or gives another in its place. Tracing then drops all that only led up to it."""
 
-    def __init__(self, layer: nn.Module, seen: list[Tensor], instead: Tensor | None) -> None:
-        super().__init__()
-        self.layer, self.seen, self.instead = layer, seen, instead
+    layer: nn.Module
+    seen: list[Tensor]
+    instead: Tensor | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         result = self.layer(*args, **kwargs)
@@ -57,6 +57,17 @@ class _Tap(nn.Module):
         return result
 
 
+def _tap(layer: nn.Module, seen: list[Tensor], instead: Tensor | None) -> nn.Module:
+    """Dynamo cannot list the layers of a module that was set up in the usual way while it traces."""
+    tap = _torch.shallow_copy(_EMPTY_TAP)
+    _torch.child_table(tap)["layer"] = layer
+    vars(tap).update(seen=seen, instead=instead)
+    return tap
+
+
+_EMPTY_TAP: Any = _Tap()
+
+
 def _with_taps(model: nn.Module, seen: list[Tensor], instead: Tensor | None) -> nn.Module:
     """A copy. Whichever of the tapped layers runs last has the deep layers' result."""
     copy = _torch.shallow_copy(model)
@@ -65,7 +76,7 @@ def _with_taps(model: nn.Module, seen: list[Tensor], instead: Tensor | None) -> 
         for name in path.split("."):
             table = _torch.child_table(parent)
             parent = table[name] = _torch.shallow_copy(parent.get_submodule(name))
-        _torch.child_table(parent)[str(len(members) - 2)] = _Tap(members[-2], seen, instead)
+        _torch.child_table(parent)[str(len(members) - 2)] = _tap(members[-2], seen, instead)
     return copy
 
 
@@ -77,7 +88,9 @@ def _tapped_class(kind: type[nn.Module]) -> type[nn.Module]:
         result = kind.forward(_with_taps(self, seen, deep_features), *args, **kwargs)
         return (result, *seen) if deep_features is None else result
 
-    return type(kind.__name__, (kind,), {"forward": forward, "__module__": __name__})
+    return type(
+        kind.__name__, (kind,), {"forward": forward, "__module__": __name__, "__made_by__": (_tapped_class, (kind,))}
+    )
 
 
 class TappedRunner(Runner):
