@@ -189,7 +189,13 @@ RECIPES = [
         {"patch_size": 2, "mmdit_layers": BLOCKS},
     ),
     Recipe("joyimage", "JoyImageEditTransformer3DModel", _plain, {"rope_dim_list": list(AXES)}),
-    Recipe("kandinsky5", "Kandinsky5Transformer3DModel", _kandinsky, _KANDINSKY),
+    Recipe(
+        "kandinsky5",
+        "Kandinsky5Transformer3DModel",
+        _kandinsky,
+        _KANDINSKY,
+        remark="It rounds its rotary embeddings to bf16, which generated code skips: a relative difference of 1e-4.",
+    ),
     Recipe(
         "latte",
         "LatteTransformer3DModel",
