@@ -77,7 +77,7 @@ def test_features_that_do_nothing_fail_a_cell(tmp_path, monkeypatch):
     assert "differs" not in found
     for feature in checking.LOSSY:
         assert f"{feature} did not change the picture" in found
-    for words in ("0 bytes were", "0 CUDA graphs", "0 calls were", "not every block", "cold start", "and loaded 0"):
+    for words in ("0 bytes were", "0 CUDA graphs", "0 calls were", "not every block", "cold start", "warm start"):
         assert words in found
 
 
