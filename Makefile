@@ -1,13 +1,13 @@
 # Each target first sets up $(VENV). To use an environment that already has the dependencies, pass PYTHON=its-python.
 VENV ?= .venv
 ifeq ($(origin PYTHON),command line)
-export PYTHONPATH := src:$(PYTHONPATH)
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 else
 PYTHON := $(VENV)/bin/python
 SETUP := $(VENV)/installed
 endif
 
-.PHONY: demo test test-all lint models matrix gpu-test gpu-bench
+.PHONY: demo test test-all test-versions test-oldest test-newest lint models matrix gpu-test gpu-bench
 
 # The revision is pinned so that the pictures are always those in the README.
 demo: $(SETUP)
@@ -16,11 +16,14 @@ demo: $(SETUP)
 
 # The models are too small to use a second thread, so the cores go to processes.
 # Many tests start Python, which is quicker with its bytecode kept. tests/conftest.py puts the longest files first.
-test: MARKS := not gpu and not slow
-test-all: MARKS := not gpu
+PYTEST := -m pytest -n logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+ON_STAND_IN := PYTHONPATH=$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m stand_in_gpu
+test test-all: export OMP_NUM_THREADS := 1
+test test-all: export PYTHONDONTWRITEBYTECODE :=
+test: ONLY := and not slow
 test test-all: $(SETUP)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest -m "$(MARKS)" \
-		-n logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTHON) $(PYTEST) -m "not gpu and not stand_in $(ONLY)"
+	$(ON_STAND_IN) --or-skip $(PYTEST) tests/cuda -m "stand_in $(ONLY)"
 
 # Checks every model with real code generation, and rewrites the table in docs/models.md.
 models: $(SETUP)
@@ -38,6 +41,18 @@ lint: $(SETUP)
 $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install -e ".[dev]"
+	touch $@
+
+# The tests again, each in a venv of its own: on the oldest torch that pyproject.toml allows, and on the newest.
+TORCH_oldest := "torch==2.11.*" torchvision
+TORCH_newest := --upgrade torch torchvision
+test-versions: test-oldest test-newest
+test-oldest test-newest: test-%: .venv-%/installed
+	$(MAKE) test PYTHON=$(CURDIR)/.venv-$*/bin/python
+
+.venv-%/installed: pyproject.toml
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install $(TORCH_$*) -e ".[dev]"
 	touch $@
 
 # The GPU targets run in parts that are sized to take under 10 minutes each. PARTS picks some.

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import stand_in_gpu
 import tiny_pipelines
 import torch
 from hypothesis import settings
@@ -44,6 +45,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("stand_in") and not stand_in_gpu.IS_LOADED:
+        pytest.skip(stand_in_gpu.why_unavailable() or "needs the stand-in GPU: python -m stand_in_gpu -m pytest")
     if sys.version_info < (3, 11) and item.path.stem in NEED_ENGINES:
         pytest.skip("ONNX Runtime and OpenVINO need Python 3.11")
 
