@@ -54,6 +54,7 @@ def environment():
         # Graphs that were tuned on made-up times must stay out of the user's own caches.
         "HOTBLOCKS_CACHE": str(library.parent / "store"),
         "TORCHINDUCTOR_CACHE_DIR": str(library.parent / "inductor"),
+        "TRITON_HOME": str(library.parent),
     }
 
 
