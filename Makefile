@@ -7,7 +7,7 @@ PYTHON := $(VENV)/bin/python
 SETUP := $(VENV)/installed
 endif
 
-.PHONY: demo test test-all test-versions test-oldest test-newest lint models matrix gpu-test gpu-bench
+.PHONY: demo test test-all test-versions test-oldest test-newest lint models matrix counts gpu-test gpu-bench
 
 # The revision is pinned so that the pictures are always those in the README.
 demo: $(SETUP)
@@ -32,6 +32,10 @@ models: $(SETUP)
 # Runs every pair of features, and rewrites the table in docs/together.md.
 matrix: $(SETUP)
 	OMP_NUM_THREADS=1 PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m together
+
+# Counts a step's launches, waits and copies on the stand-in GPU, beside the peers. PARTS picks workloads.
+counts: $(SETUP)
+	$(ON_STAND_IN) -m counts $(PARTS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

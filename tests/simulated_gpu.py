@@ -1,7 +1,7 @@
 """CPU stand-ins for CUDA's graph capture and streams, as unforgiving as the real ones and more so.
 
-Capturing computes nothing. A replay works on the memory that the capture saw, and whatever it wrote is poisoned
-as soon as the runtime lets go of the pool. So a kept output, a skipped input copy or a moved weight shows.
+Capturing computes nothing. A replay works on the memory that the capture saw, and what it wrote is poisoned as soon as
+nobody holds it. So a skipped input copy, a moved weight, or a write to an output that is still held shows.
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import weakref
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from hotblocks import _torch
 
 LIVE_POOLS = weakref.WeakSet()
 POISON = 0xFF  # a NaN in every floating-point format
@@ -28,6 +30,8 @@ class _Writes(TorchFunctionMode):
 
 
 class SimulatedPool:
+    operations_per_second = 1e14
+
     def __init__(self, device):
         self.written = None
         LIVE_POOLS.add(self)
@@ -40,7 +44,8 @@ class SimulatedPool:
             yield
         finally:
             for buffer in self.written:
-                buffer.fill_(float("nan") if buffer.is_floating_point() else 1)
+                if _torch.memory_holders(buffer) == 1:
+                    buffer.fill_(float("nan") if buffer.is_floating_point() else 1)
             self.written = None
 
     def capture(self, work):

@@ -204,3 +204,27 @@ def test_training_an_adapter_gets_its_gradients():
     for each in models:
         each(tokens()).sum().backward()
     assert_matches(*(each.blocks[0].linear.lora_A.default.weight.grad for each in (model, twin)))
+
+
+WRITES = {
+    "in place": lambda layer: layer.weight.detach().mul_(2),
+    "through data": lambda layer: layer.weight.data.add_(0.5),
+    "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data * 3),
+    "new parameter": lambda layer: setattr(layer, "weight", torch.nn.Parameter(-layer.weight.data)),
+    "through numpy": lambda layer: layer.weight.data.numpy().fill(0.25),
+    "loading": lambda layer: layer.load_state_dict({"weight": torch.ones_like(layer.weight)}),
+}
+
+
+@pytest.mark.parametrize("write", [*WRITES, "through an array from before"])
+def test_a_gpu_that_keeps_padded_factors_misses_no_write(write, monkeypatch, no_grad):
+    monkeypatch.setitem(GRAPH_POOLS, "cpu", SimulatedPool)
+    config = peft.LoraConfig(r=2, target_modules=["linear"], init_lora_weights=False)
+    model, twin = with_twin(peft.inject_adapter_in_model(config, Stack()).eval(), strict=True)
+    layers = [each.blocks[1].linear.lora_B["default"] for each in (model, twin)]
+    arrays = {layer: layer.weight.data.numpy() for layer in layers if write not in WRITES}
+    before = [model(tokens()) for _ in range(3)][-1]
+    for layer in layers:
+        arrays.pop(layer).fill(0.25) if arrays else WRITES[write](layer)
+    assert_matches(after := model(tokens()), twin(tokens()))
+    assert not torch.allclose(after, before, atol=1e-3)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -37,7 +38,7 @@ def graphs(model):
     return hotblocks.report(model).cuda_graphs
 
 
-def test_the_simulated_device_spoils_an_output_that_is_kept():
+def test_the_simulated_device_spoils_a_buffer_that_nobody_has_borrowed():
     pool, output = SimulatedPool(None), torch.zeros(2)
     with pool.in_order():
         replay = pool.capture(lambda: output.copy_(torch.ones(2)))
@@ -79,6 +80,78 @@ def test_outputs_belong_to_the_caller(device):
     for x, output in zip(inputs, outputs, strict=True):
         assert_matches(output, twin(x))
     assert graphs(model)["replays"] == 3 * 3
+
+
+class Conditioned(Block):
+    def forward(self, x, condition):
+        return super().forward(x) * condition
+
+
+class Meddling(Stack):
+    """Does `between(model, index, x, condition)` after each block."""
+
+    between = None
+
+    def forward(self, x, condition):
+        self.kept = []
+        for index, block in enumerate(self.blocks):
+            x = block(x, condition)
+            if self.between:
+                x = self.between(self, index, x, condition)
+        return x + sum(self.kept)
+
+
+def _doing(action, at=(1, 2)):
+    def between(model, index, x, condition):
+        if index in at:
+            action(model, x, condition)
+        return x
+
+    return between
+
+
+MEDDLING = {
+    "nothing": None,
+    "keeps results": _doing(lambda model, x, _: model.kept.append(x)),
+    "keeps a view": _doing(lambda model, x, _: model.kept.append(x[:1])),
+    "writes a result": _doing(lambda model, x, _: x.mul_(0.5)),
+    "writes the shared input": _doing(lambda model, x, condition: condition.mul_(0.9)),
+    "writes it through data": _doing(lambda model, x, condition: condition.data[0].add_(0.3)),
+    "replaces a result": lambda model, index, x, _: x * 2 if index == 2 else x,
+    "goes back two blocks": lambda model, index, x, _: (model.kept.append(x), model.kept[max(index - 2, 0)])[1],
+    "passes the result as both": lambda model, index, x, _: model.blocks[0](x, x.data) if index == 3 else x,
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("seed", range(3))
+def test_code_between_the_blocks_can_do_anything_at_any_step(device, mode, seed):
+    model, twin = with_twin(Meddling(Conditioned, depth=6).to(device), cuda_graphs=True, strict=True)
+    choose, results = random.Random(seed), []
+    with mode():
+        for name in choose.sample(list(MEDDLING), len(MEDDLING)):
+            hotblocks.optimize(model, backend="eager", cuda_graphs=True, strict=True)
+            x, conditions = tokens().to(device), [tokens(seed=1).to(device) for _ in range(2)]
+            start = choose.randrange(4) if seed else 3
+            for step, now in enumerate(["nothing"] * start + [name] * 3 + choose.sample(list(MEDDLING), 2)):
+                model.between = twin.between = MEDDLING[now]
+                pair = [each(x, given.add_(0.1 * step)) for each, given in zip((model, twin), conditions, strict=True)]
+                results += [pair, *zip(model.kept, twin.kept, strict=True)]
+            assert graphs(model)["replays"] >= 6 * 4
+    for got, want in results:  # only now, so that a later write to any of them shows
+        assert_matches(got, want)
+
+
+def test_a_hook_keeps_what_it_was_given(device):
+    model, twin = with_twin(Stack(depth=5).to(device), cuda_graphs=True)
+    seen = {model: [], twin: []}
+    for step in range(7):
+        for each in seen:
+            if step == 3:
+                each.blocks[1].register_forward_hook(lambda _, __, out, kept=seen[each]: kept.append(out))
+                each.blocks[3].register_forward_pre_hook(lambda _, args, kept=seen[each]: kept.append(args[0]))
+            each(tokens(seed=step).to(device))
+    assert_matches(torch.stack(seen[model]), torch.stack(seen[twin]))
 
 
 @pytest.mark.parametrize(
@@ -165,9 +238,9 @@ def test_a_failed_capture_is_reported_and_the_block_still_runs(simulated, monkey
     ("options", "length", "captured"),
     [
         ({}, 5, True),
-        ({}, 70_000, False),
-        ({"mode": "reduce-overhead"}, 70_000, True),
-        ({"mode": "max-autotune"}, 70_000, True),
+        ({}, 700_000, False),
+        ({"mode": "reduce-overhead"}, 700_000, True),
+        ({"mode": "max-autotune"}, 700_000, True),
         ({"mode": "max-autotune-no-cudagraphs"}, 5, False),
         ({"mode": "max-autotune", "cuda_graphs": False}, 5, False),
     ],

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import functools
 import json
+import pickle
 import random
 import re
 import sys
@@ -277,6 +278,11 @@ def swap(one: Tensor, other: Tensor) -> None:
 
 def fake_inputs(graph: fx.GraphModule) -> list[Tensor]:
     return [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def traced_size(size: int | torch.SymInt) -> int:
+    """What a size was while tracing, or 1 if it depends on values. Asking adds no guard."""
+    return size if isinstance(size, int) else size.node.hint or 1
 
 
 def size_guards(inputs: Sequence[Tensor]) -> str:
@@ -630,8 +636,10 @@ def inductor_compile(graph: fx.GraphModule, artifact: Path, options: dict[str, A
     inputs = fake_inputs(graph)
     for output in graph.graph.output_node().all_input_nodes:
         output.meta["example_value"] = output.meta["val"]  # where torch 2.11 looks for the sizes' symbols
-    # A hit in Inductor's own cache would skip the guards that compiling adds, so this key never hits.
-    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):  # type: ignore[attr-defined]
+    # A hit in Inductor's own cache would skip the guards that compiling adds. This only changes its key.
+    unique = {"unsafe_marked_cacheable_functions": {"hotblocks": uuid.uuid4().hex}}
+    options = {**options, **unique, "bundle_triton_into_fx_graph_cache": False}  # `save_triton_kernels` does that
+    with torch._inductor.config.patch(unique):
         compiled = torch._inductor.standalone_compile(
             graph, list(inputs), dynamic_shapes="from_graph", options={"config_patches": options}, aot=True
         )
@@ -685,6 +693,67 @@ def inductor_load(artifact: Path) -> Function:
 
     compiled = torch._inductor.CompiledArtifact.load(path=str(artifact), format="binary")
     return lambda tensors: compiled(*tensors)
+
+
+@contextlib.contextmanager
+def loaded_triton_kernels() -> Iterator[list[Any]]:
+    """Gives a list that holds, on leaving, the Triton kernels of the graphs that were loaded inside."""
+    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    before, found = set(map(id, PyCodeCache.modules)), list[Any]()
+    yield found
+    values = (value for module in PyCodeCache.modules if id(module) not in before for value in vars(module).values())
+    found += {id(value): value for value in values if isinstance(value, CachingAutotuner)}.values()
+
+
+def save_triton_kernels(kernels: list[Any], file: Path) -> None:
+    """Each as it has been tuned. Inductor's own bundle is made before tuning, and so holds every candidate."""
+    import torch._inductor.config
+    from torch._inductor.async_compile import CompiledTritonKernels
+    from torch._inductor.triton_bundler import TritonBundler
+
+    with torch._inductor.config.patch(bundle_triton_into_fx_graph_cache=True, force_disable_caches=False):
+        TritonBundler.begin_compile()
+        try:
+            for kernel in (kernel for kernel in kernels if len(kernel.launchers) == 1):
+                winner = kernel.launchers[0]
+                TritonBundler.put(winner.cache_hash, kernel.device_props.index)
+                if torch._inductor.config.use_static_triton_launcher and kernel.is_statically_launchable():
+                    key = CompiledTritonKernels.key(Path(kernel.filename).read_text())
+                    TritonBundler.put_static_autotuner(key, _fixed_at(kernel, winner.config))
+            file.write_bytes(pickle.dumps(TritonBundler.collect()[0]))
+        finally:
+            TritonBundler.end_compile()
+
+
+def _fixed_at(kernel: Any, config: Any) -> Any:
+    """A copy of an autotuner that has one candidate, and looks for no others."""
+    known = [result for result in kernel.compile_results if result.config is config]
+    fixed = object.__new__(type(kernel))
+    vars(fixed).update(vars(kernel), compile_results=known[:1] or [kernel._precompile_config(config)])
+    vars(fixed).update(save_cache_hook=None, coordesc_tuner=None, _could_rblock_scale=False)
+    fixed.inductor_meta = {**kernel.inductor_meta, "coordinate_descent_tuning": False, "dynamic_scale_rblock": False}
+    return fixed
+
+
+def load_triton_kernels(file: Path) -> None:
+    """The graph that is loaded next finds them ready. Like its own file, this one is a pickle that the store guards."""
+    import torch._inductor.config
+    from torch._inductor.triton_bundler import TritonBundler
+
+    with torch._inductor.config.patch(bundle_triton_into_fx_graph_cache=True, force_disable_caches=False):
+        TritonBundler.read_and_emit(pickle.loads(file.read_bytes()))
+
+
+# CUDA graphs
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """Tell the allocator that a capture has failed, if torch has not. Until then it releases no memory."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
 
 
 # Listening to torch.compile. Whoever calls these must expect them to fail on a later torch.

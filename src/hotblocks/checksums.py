@@ -62,7 +62,28 @@ class Seals:
         self.count = 0  # A mark that is there may have been cleared and set again, unless this is as it was.
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[tuple[int, int], bytes]]
         self._known = weakref.WeakKeyDictionary()
+        self._stamps: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+
+    def stamp(self, tensor: Tensor) -> object | None:
+        """An object that stands for its memory as it is now. None if torch did not allocate that memory."""
+        with self._lock:
+            if stamp := self.current_stamp(tensor):
+                return stamp
+            if not _torch.is_marked_unwritten(tensor) and not self._mark(tensor):
+                return None
+            return self._stamps.setdefault(tensor.untyped_storage(), object())
+
+    def current_stamp(self, tensor: Tensor) -> object | None:
+        """The stamp that it was last given, unless torch has handed out a pointer to write through since."""
+        return self._stamps.get(tensor.untyped_storage()) if _torch.is_marked_unwritten(tensor) else None
+
+    def _mark(self, tensor: Tensor) -> bool:
+        """What was known under an earlier mark goes first, since that mark may have been cleared."""
+        storage = tensor.untyped_storage()
+        self._stamps.pop(storage, None)
+        self.count += self._known.pop(storage, None) is not None
+        return _torch.mark_unwritten(tensor)
 
     def checksum(self, tensor: Tensor) -> bytes:
         storage, part = tensor.untyped_storage(), byte_range(tensor)
@@ -70,10 +91,8 @@ class Seals:
             known = self._known.get(storage)
             if known is not None and known[0] == part and _torch.is_marked_unwritten(tensor):
                 return known[1]
-            if _torch.memory_holders(tensor) > 1 or not _torch.mark_unwritten(tensor):
+            if _torch.memory_holders(tensor) > 1 or not self._mark(tensor):
                 return checksum(tensor)
-            self.count += 1
-            self._known.pop(storage, None)  # in case the reading is interrupted
             self._known[storage] = known = part, checksum(tensor)
             return known[1]
 

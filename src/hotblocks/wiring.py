@@ -20,7 +20,7 @@ from hotblocks.options import Options
 from hotblocks.parallel import applying as parallel
 from hotblocks.placement import Placement, cast, weights_to_cast
 from hotblocks.plan import Picture, Plan
-from hotblocks.runtime import offload_hooks, step_cache, tiling
+from hotblocks.runtime import channels_last, offload_hooks, step_cache, tiling
 from hotblocks.runtime.budget import Budget
 from hotblocks.runtime.install import install, session_of
 from hotblocks.runtime.pager import Pager
@@ -159,6 +159,8 @@ def _install(
         session.pipeline = weakref.ref(model) if in_pipeline else None
         if name in served:
             served[name].install(session)
+        if _suits_channels_last(getattr(model, name) if in_pipeline else model, component, own_options):
+            session.channels_last = channels_last.install(component)
         parallel.install(component, session, tells=not by_design)
         if of_attention and name not in served and options.backend not in ENGINES:
             session.note(f"{name}: {of_attention}")
@@ -178,6 +180,13 @@ def _install(
                 model = plain
     lora_files.install(model)
     return model
+
+
+def _suits_channels_last(held: nn.Module, component: nn.Module, options: Options) -> bool:
+    """DDP and offloading hooks keep the weights' layouts, or copies of them, as they were."""
+    is_inductor = options.compile and options.bundle is None and options.backend in ("auto", "inductor")
+    is_hooked = any(vars(layer).keys() & {"_hf_hook", "_diffusers_hook"} for layer in component.modules())
+    return is_inductor and not is_hooked and not survey.is_distributed(held)
 
 
 def pagers_of(components: dict[str, nn.Module]) -> list[Pager]:

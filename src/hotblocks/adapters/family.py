@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +16,12 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks.adapters.padded import Padded, empty_factors
 from hotblocks.adapters.reading import Reading
+from hotblocks.checksums import SEALS
+from hotblocks.plan.capacity import free_and_total
 
 SMALLEST_RANK = 32
+# A block gets a workspace of its own only while this share of the device is free.
+_LEAST_FREE_SHARE = 0.2
 _NOTHING_TO_FILL = nullcontext()
 
 
@@ -32,12 +36,14 @@ class Room:
 
 
 class Workspace:
-    """The padded factors of whichever block is running. Filling it at each call means that it is never out of date."""
+    """Padded factors: those of whichever block is running, or one block's own, which are copied only after a change."""
 
-    def __init__(self, layers: dict[str, Any], room: Room, device: torch.device) -> None:
+    def __init__(self, layers: dict[str, Any], room: Room, device: torch.device, *, is_shared: bool) -> None:
         self.factors = {path: empty_factors(layer, room.rank, room.dtype, device) for path, layer in layers.items()}
         self.tensors = [tensor for factors in self.factors.values() for tensor in factors]
+        self.is_shared = is_shared
         self.filled_as: Hashable = None
+        self.filled_from: list[Any] | None = None
         self._device, self._lock = device, threading.RLock()
         self._last_stream: torch.Stream | None = None
 
@@ -88,14 +94,27 @@ class Adaptation:
         with workspace.taken():
             with torch.no_grad():
                 if workspace.filled_as != (self._ranks, scales):
-                    workspace.filled_as = None
+                    workspace.filled_as = workspace.filled_from = None
                     _torch.zero_all(workspace.tensors)
                     for part, scale in zip(self._scale_parts, scales, strict=True):
                         part.fill_(scale)
                     workspace.filled_as = (self._ranks, scales)
-                if self._terms:
-                    _torch.copy_all(self._factor_parts, self.factors())
+                factors = self.factors()
+                if factors and not (workspace.filled_from and workspace.filled_from == _identities(factors)):
+                    workspace.filled_from = None
+                    _torch.copy_all(self._factor_parts, factors)
+                    if not workspace.is_shared and all(map(_can_vouch_for, factors)):
+                        workspace.filled_from = _identities(factors)
             yield
+
+
+def _can_vouch_for(factor: Tensor) -> bool:
+    """Whether torch will see the next write. A numpy array, or an optimizer step in a CUDA graph, could hide it."""
+    return factor.grad is None and _torch.memory_holders(factor) == 1 and SEALS.stamp(factor) is not None
+
+
+def _identities(factors: list[Tensor]) -> list[Any]:
+    return [(SEALS.current_stamp(each), each.storage_offset(), each.stride(), each.grad is None) for each in factors]
 
 
 class Families:
@@ -112,8 +131,9 @@ class Families:
 
     def clear(self) -> None:
         self._readings.clear()
+        self._workspaces.clear()
 
-    def adapt(self, block: nn.Module) -> Adaptation:
+    def adapt(self, block: nn.Module, may_have_its_own: Callable[[nn.Module], bool]) -> Adaptation:
         kind = type(block)
         with self._lock:
             known = self._readings[kind]
@@ -126,7 +146,8 @@ class Families:
                 return Adaptation(own)
             room = self._room_for(kind, adapted)
             layers = {path: layer for path, layer in own.layers.items() if path in room.paths}
-            workspace = self._workspace(kind, room, layers) if layers else None
+            owner = block if own.terms and may_have_its_own(block) else None
+            workspace = self._workspace(kind, room, layers, owner) if layers else None
             return Adaptation(own, workspace, None if own.terms else adapted[0])
 
     def _room_for(self, kind: type, adapted: list[Reading]) -> Room:
@@ -141,12 +162,15 @@ class Families:
             rooms.append(Room(paths.union(*(room.paths for room in rooms)), needed.rank, needed.dtype))
         return min((room for room in rooms if room.holds(needed)), key=lambda room: room.rank * len(room.paths))
 
-    def _workspace(self, kind: type, room: Room, layers: dict[str, Any]) -> Workspace:
+    def _workspace(self, kind: type, room: Room, layers: dict[str, Any], owner: nn.Module | None) -> Workspace:
         if kind not in self._workspaces or self._workspaces[kind][0] != room:
             self._workspaces[kind] = (room, {})
         device = next(iter(layers.values())).weight.device
         workspaces = self._workspaces[kind][1]
         key = (device, *((path, layer.weight.shape) for path, layer in layers.items()))
-        if key not in workspaces:
-            workspaces[key] = Workspace(layers, room, device)
-        return workspaces[key]
+        if owner is not None and (owner, key) not in workspaces:
+            free, total = free_and_total(device)
+            owner = owner if free > _LEAST_FREE_SHARE * total else None
+        if (owner, key) not in workspaces:
+            workspaces[owner, key] = Workspace(layers, room, device, is_shared=owner is None)
+        return workspaces[owner, key]

@@ -17,7 +17,7 @@ from hotblocks.bundles.arguments import Arguments, call, filled, mapped, outline
 from hotblocks.bundles.attributes import layout
 from hotblocks.bundles.form import Form, MisfitError
 from hotblocks.bundles.identity import named_tensors
-from hotblocks.compiler.backends import BACKENDS, ENGINES
+from hotblocks.compiler.backends import BACKENDS, ENGINES, tune
 from hotblocks.compiler.backends.engines import Axis, Interface, Weightless, program_of
 from hotblocks.compiler.block import Block
 from hotblocks.compiler.build import stage
@@ -74,6 +74,8 @@ def write_graph(
     with stage(f"the {backend} back end"):
         if axes is None:
             BACKENDS[backend].build(traced.graph, folder, "default")
+            if device.type == "cuda":
+                tune(backend, folder, [*map(as_real, (*weights.values(), *samples[1].values()))])
         else:
             names = [name if name[:1].isalpha() else f"output.{name}".rstrip(".") for name in flat.seen["names"]]
             interface = Interface(axes(samples), [f"out_{name}" if name in form.inputs else name for name in names])

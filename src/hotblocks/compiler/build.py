@@ -12,8 +12,10 @@ from torch import fx
 
 from hotblocks import _torch
 from hotblocks.compiler import worker
-from hotblocks.compiler.backends import BACKENDS
+from hotblocks.compiler.backends import BACKENDS, tune
 from hotblocks.compiler.block import Block
+from hotblocks.compiler.call import as_real
+from hotblocks.compiler.cost import Cost
 from hotblocks.compiler.events import LISTENERS, announce
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.guards import collect_guards
@@ -41,6 +43,8 @@ def _build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
     else:
         facts = _write_graph(request, folder)
     with stage(f"the {request.backend} back end"), torch.inference_mode(False):
+        if request.device.type == "cuda":
+            tune(request.backend, folder, [*map(as_real, request.block.weights()), *request.call.inputs()])
         graph = Graph(BACKENDS[request.backend].load(folder), facts, request.device)
     with stage("its first compiled run"):
         request.rehearsal.check_answer(graph, request.call)
@@ -65,7 +69,7 @@ def _write_graph(request: Request, folder: Path) -> dict[str, Any]:
     with own_randomness, torch.inference_mode(False), torch.no_grad():
         with stage("tracing"):
             traced = trace(request.block, request.call, symbolic=request.symbolic)
-            capture_obstacle = _capture_obstacle(traced.graph, device)
+            capture_obstacle, cost = _capture_obstacle(traced.graph, device), Cost.of(traced.graph, traced.inputs)
             rewrites = rewrite(traced.graph, request.backend)
         announce("traced", request, traced.graph)
         with stage(f"the {request.backend} back end"), torch.autocast(device.type, enabled=False):
@@ -76,6 +80,7 @@ def _write_graph(request: Request, folder: Path) -> dict[str, Any]:
                 "weights": len(request.block.weights()),
                 "rewrites": rewrites,
                 "capture_obstacle": capture_obstacle,
+                "cost": list(cost),
             }
 
 

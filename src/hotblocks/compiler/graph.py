@@ -11,6 +11,7 @@ from torch import Tensor
 from hotblocks._torch import Function, pytree
 from hotblocks.compiler.backends.engines import Weightless
 from hotblocks.compiler.binding import Binder
+from hotblocks.compiler.cost import Cost
 
 
 class Graph:
@@ -18,7 +19,8 @@ class Graph:
         """`facts` is what the store keeps beside the code."""
         self._function = Binder(function, facts["weights"]) if isinstance(function, Weightless) else function
         self.binder = self._function if isinstance(self._function, Binder) else None
-        self._device_type = device.type
+        self.device, self._device_type = device, device.type
+        self.cost = Cost(*facts["cost"])
         self.guards: list[str] = facts["guards"]
         self.rewrites: list[str] = facts["rewrites"]
         self.capture_obstacle: str | None = facts["capture_obstacle"]

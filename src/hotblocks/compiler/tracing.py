@@ -51,6 +51,7 @@ def trace(block: Traceable, call: Call, *, symbolic: bool | Sequence[Collection[
         for tensor, axes in zip(call.tensors, free, strict=True)
     ]
     outputs: dict[str, Any] = {}
+    is_channels_last = any(weight.is_cuda and weight.ndim == 4 and not weight.is_contiguous() for weight in weights)
 
     class Pure(nn.Module):
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -60,7 +61,9 @@ def trace(block: Traceable, call: Call, *, symbolic: bool | Sequence[Collection[
                 for tensor, original in zip(tensors, originals, strict=True)
             ]
             args, kwargs = call.with_tensors(restored[len(weights) :])
-            return _split_result(block.compute(restored[: len(weights)], args, kwargs), outputs)
+            results = _split_result(block.compute(restored[: len(weights)], args, kwargs), outputs)
+            # Callers get the layout that they would from ordinary weights.
+            return tuple(result.contiguous() for result in results) if is_channels_last else results
 
     program = torch.export.export(Pure(), (*weights, *inputs), dynamic_shapes=(tuple(sizes),), strict=False)
     _check_reads_nothing_outside(program)

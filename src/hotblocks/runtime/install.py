@@ -6,7 +6,7 @@ from torch import nn
 
 from hotblocks import _torch, survey
 from hotblocks.options import Options
-from hotblocks.runtime import forwards, step_cache, tiling
+from hotblocks.runtime import channels_last, forwards, step_cache, tiling
 from hotblocks.runtime.runner import Runner
 from hotblocks.runtime.session import Session
 
@@ -56,6 +56,7 @@ def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         if session := vars(module).pop("_hotblocks", None):
             session.installation = object()
+            channels_last.uninstall(session.channels_last)
             if session.pager:
                 session.pager.leave(module)
     forwards.remove(model)

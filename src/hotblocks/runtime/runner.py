@@ -179,7 +179,7 @@ class Runner(StandIn):
         weights = old.block.current_weights() if old and not old.adaptation.changed() else None
         if snapshot is None or weights is None:
             try:
-                adaptation = self.session.families.adapt(self.module)
+                adaptation = self.session.families.adapt(self.module, self.session.keeps_adapters_padded)
                 block = Block(self.module, adaptation.substitutes)
                 snapshot = _Snapshot(block, adaptation, attention.torch_kernel_of(self.module))
             except Exception as error:  # reading attributes runs their owners' code
@@ -225,7 +225,8 @@ class Runner(StandIn):
         if block.has_complex_weights:
             weights = list(map(as_real, weights))
         if self.session.uses_cuda_graphs(device):
-            return graph.result(self.session.cuda_graphs.run(self.name, self.place, graph, weights, inputs, device))
+            graphs, is_hooked = self.session.cuda_graphs, any(_torch.hook_tables(self.module))
+            return graph.result(graphs.run(self.name, self.place, graph, weights, inputs, is_hooked=is_hooked))
         return graph.result(graph.run(weights + inputs))
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # On a GPU, these modes mean CUDA graphs, which are ours to capture. What is left of each is for the back end.
 _GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-_COPIED = ("name", "pager", "is_cut", "sum_over_ranks")
+_COPIED = ("name", "pager", "is_cut", "channels_last", "sum_over_ranks")
 
 
 class Session:
@@ -54,6 +54,7 @@ class Session:
         self.compile_mode = _GRAPH_MODES.get(options.mode, options.mode)
         self.notes: dict[str, None] = {}
         self.not_called: dict[str, None] = {}
+        self.channels_last: list[nn.Module] = []  # the layers whose weights were laid out so
         self.bundled: list[GraphRecord] = []
         self._eager: dict[str, dict[str, None]] = defaultdict(dict)
         self.library.forget_failures()
@@ -76,6 +77,13 @@ class Session:
             tell = self.notify if self.options.cuda_graphs else self.note
             tell(f"No CUDA graphs, since the model is on {device}.")
         return False
+
+    def keeps_adapters_padded(self, block: nn.Module) -> bool:
+        """Whether a block gets its own padded copy of its LoRA factors, which saves a GPU a copy at each call."""
+        weight = next(block.parameters(), None)
+        plan = self.pager.plan if self.pager else None
+        has_budget = plan is not None and (plan.streams or self.options.memory not in (None, "auto"))
+        return weight is not None and weight.device.type in GRAPH_POOLS and not has_budget
 
     def note(self, message: str) -> None:
         self.notes[message] = None

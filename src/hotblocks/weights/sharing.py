@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hotblocks import _torch
-from hotblocks.checksums import byte_range, checksum
+from hotblocks.checksums import SEALS, byte_range, checksum
 from hotblocks.errors import HotblocksWarning
 
 
@@ -44,7 +44,7 @@ def borrowers(weights: Iterable[Tensor]) -> set[int]:
     if not fixed or not (mappings := private_file_mappings()):  # Without those, every checkpoint would seem so.
         return set()
     unmapped = (each for each in fixed if not any(_torch.address(each) in mapping for mapping in mappings))
-    found = {id(each) for each in unmapped if not _torch.mark_unwritten(each)}  # which takes those of `torch.load`
+    found = {id(each) for each in unmapped if not SEALS.stamp(each)}  # which takes those of `torch.load`
     if found:
         warnings.warn(
             "Some weights are on memory that other code can write to, as after torch.from_numpy or disable_mmap. It "

@@ -36,6 +36,12 @@ ENGINES: dict[str, Engine] = {"onnx": onnx, "openvino": openvino, "tensorrt": te
 BACKENDS: dict[str, Backend] = {"aoti": aoti, "inductor": inductor, "eager": eager, **ENGINES}
 
 
+def tune(backend: str, folder: Path, tensors: list[torch.Tensor]) -> None:
+    """Finish a GPU's graph that `build` has written, by running it once on real weights and inputs."""
+    if backend == "inductor":
+        inductor.tune(folder, tensors)
+
+
 def resolve_backend(name: str, device: torch.device) -> str:
     if name != "auto":
         return name

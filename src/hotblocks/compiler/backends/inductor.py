@@ -12,6 +12,7 @@ from hotblocks import _torch
 from hotblocks.compiler import kernels
 from hotblocks.compiler.backends.plain_paths import plain_inductor_folders
 
+_TRITON_KERNELS = "triton.bin"
 _GET_A_COMPILER = {
     "darwin": "Run `xcode-select --install`",
     "win32": "Install Visual Studio's C++ build tools, and start from their developer prompt",
@@ -34,7 +35,18 @@ def build(graph: fx.GraphModule, folder: Path, mode: str) -> None:
         _torch.inductor_compile(graph, folder / "graph.bin", _torch.inductor_options(mode))
 
 
+def tune(folder: Path, tensors: list[torch.Tensor]) -> None:
+    """Inductor picks each Triton kernel's launch settings at its first run. The picks are kept, with their binaries."""
+    with plain_inductor_folders(), torch.no_grad(), torch.autocast("cuda", enabled=False):
+        with _torch.loaded_triton_kernels() as found:
+            function = _torch.inductor_load(folder / "graph.bin")
+        function(tensors)
+        _torch.save_triton_kernels(found, folder / _TRITON_KERNELS)
+
+
 def load(folder: Path) -> _torch.Function:
     kernels.load(folder)
     with plain_inductor_folders():
+        if (folder / _TRITON_KERNELS).exists():
+            _torch.load_triton_kernels(folder / _TRITON_KERNELS)
         return _torch.inductor_load(folder / "graph.bin")

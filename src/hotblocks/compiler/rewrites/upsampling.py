@@ -20,7 +20,8 @@ def fold_upsampling(graph: fx.Graph) -> bool:
     for node in calls_to(graph, aten.conv2d.default):
         given = arguments(node)
         upsample = given["input"]
-        if doubles_by_repeating(upsample) and is_plain_3x3(given):
+        # cuDNN's transposed convolutions may be slower than the ones that they would replace.
+        if traced(node).is_cpu and doubles_by_repeating(upsample) and is_plain_3x3(given):
             replace(node, _convolve_small_image, upsample.args[0], given["weight"], given["bias"], traced(node).dtype)
             changed = True
     return changed
