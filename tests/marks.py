@@ -1,6 +1,9 @@
-"""Marks for one case of a parametrised test, and which cases they leave in a run."""
+"""Marks for a test or for one of its cases, and which cases they leave in a run."""
 
 import pytest
+import torch
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has dropped TorchScript")
 
 
 def slow(*values, codegen=False, **keywords):

@@ -200,7 +200,7 @@ with mock.patch("socket.socket.connect") as connect, mock.patch("socket.getaddri
         assert not {"openvino", "onnxruntime"} & sys.modules.keys()
         onnx.library()
         runtime = openvino.library()
-        runtime.convert_model(torch.jit.script(torch.nn.ReLU()))
+        runtime.convert_model(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)))
         import openvino_telemetry
         assert not openvino_telemetry.Telemetry().consent
         openvino_telemetry.Telemetry().force_shutdown(1.0)

@@ -349,7 +349,8 @@ def test_a_branch_on_a_tensor_reads_as_a_branch():
     first, *resumed = compiled_frames(branch, both_signs)
     text = render(first.rewritten).text
     assert text.startswith("def branch(a, b):\n")
-    assert (text.count(" if "), text.count("return __resume_at_"), text.count("= __compiled_fn_")) == (1, 2, 1)
+    _, after_graph = text.split("= __compiled_fn_")  # Before it, torch 2.16 asks whether a profiler is on.
+    assert (after_graph.count(" if "), after_graph.count("return __resume_at_")) == (1, 2)
     bodies = {render(frame.original).text.split(":\n", 1)[1] for frame in resumed if frame.original != first.original}
     assert bodies == {"    return x * b\n", "    b = b * -1\n    return x * b\n"}
 

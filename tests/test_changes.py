@@ -17,6 +17,7 @@ import torch
 import toy_models
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import needs_torchscript
 from tiny_pipelines import build
 from torch import nn
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
@@ -441,12 +442,20 @@ def test_an_outer_export_or_compile_sees_the_blocks_own_code():
     assert_matches(torch.compile(model, backend="eager", fullgraph=True)(tokens()), twin(tokens()))
 
 
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*jit.*deprecated")
+def test_torchscript_traces_the_blocks_own_code():
+    model, twin = with_twin(Stack(), strict=True)
+    model(tokens())
+    other = tokens(seed=1)
+    assert torch.equal(torch.jit.trace(model, tokens(), check_trace=False)(other), twin(other))
+
+
 @pytest.mark.filterwarnings("ignore:.*jit.*deprecated")
 def test_transforms_see_the_blocks_own_code():
     model, twin = with_twin(Stack(), strict=True)
     model(tokens())
     other = tokens(seed=1)
-    assert torch.equal(torch.jit.trace(model, tokens(), check_trace=False)(other), twin(other))
     assert torch.equal(*(torch.func.jvp(each, (tokens(),), (other,))[1] for each in (model, twin)))
     assert any("another tool" in note for note in hotblocks.report(model).notes)
 

@@ -24,7 +24,7 @@ import torch
 from diffusers.models import attention_processor
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
-from marks import slow
+from marks import needs_torchscript, slow
 from PIL import Image
 from torch import nn
 from torch.nn import functional
@@ -811,7 +811,7 @@ def test_an_fx_or_exported_module_runs_compiled(convert):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@needs_torchscript
 def test_torchscript_is_refused_alone_and_runs_eager_inside_a_block():
     with pytest.raises(HotblocksError, match="TorchScript"):
         hotblocks.optimize(torch.jit.script(_plain()))

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from marks import needs_torchscript
 from torch import Tensor, fx, nn, ones
 
 from hotblocks import _torch
@@ -241,7 +242,7 @@ def test_a_compiled_backward_pass_is_known_by_its_class():
     assert not _torch.is_compiled_backward(x.sin().grad_fn)
 
 
-@contract("_len_torch_dispatch_stack _is_tracing _are_functorch_transforms_active _current_level")
+@contract("_len_torch_dispatch_stack _are_functorch_transforms_active _current_level")
 @pytest.mark.filterwarnings("ignore")
 def test_each_kind_of_tracing_is_seen():
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -253,11 +254,18 @@ def test_each_kind_of_tracing_is_seen():
     seen = []
     look(ones(2))
     make_fx(look)(ones(2))
-    torch.jit.trace(look, ones(2), check_trace=False)
     torch.vmap(look)(ones(2))
     with torch.autograd.forward_ad.dual_level():
         look(ones(2))
-    assert seen == [False, True, True, True, True]
+    assert seen == [False, True, True, True]
+
+
+@contract("_is_tracing")
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore")
+def test_torchscripts_tracing_is_seen():
+    traced = torch.jit.trace(lambda x: x + int(_torch.is_being_traced()), ones(1), check_trace=False)
+    assert traced(ones(1)).item() == 2
 
 
 @contract("_linear_pointwise _convolution_pointwise")

@@ -2,8 +2,17 @@
 
 import atexit
 import gc
+import sys
 
 # Importing torch and tracing make millions of objects that stay, and by default they are searched again and again.
 gc.set_threshold(50_000, 20, 100)
-# Python's exit would otherwise search them all several times more.
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def spare_the_last_collections():
+    """Python's exit would search them all several times more. But Triton, from 3.9, prints each one left as a leak."""
+    triton = getattr(sys.modules.get("triton"), "__version__", "0")
+    if [int(part) for part in triton.split(".")[:2]] < [3, 9]:
+        gc.freeze()
+    else:
+        gc.unfreeze()
