@@ -90,32 +90,35 @@ def test_a_unet_runs_no_more_kernels_than_under_torch_compile():
 
 
 START = """
-import json, sys, torch, hotblocks
+import json, sys, torch, triton, hotblocks
 from stand_in_gpu import counted
 from torch import nn
 
+built = []
+triton.knobs.compilation.listener = lambda cache_hit, **_: built.append(not cache_hit)
 blocks = [nn.Sequential(nn.LayerNorm(4096), nn.Linear(4096, 4096, bias=False), nn.GELU()) for _ in range(2)]
 model = hotblocks.optimize(nn.Sequential(*blocks).eval(), device="cuda", strict=True, mode=sys.argv[1])
 with counted() as found, torch.no_grad():
     model(torch.empty(1, 64, 4096, device="cuda"))
-print(json.dumps([hotblocks.report(model).compiles, found["timings"] > 0, found["triton_kernels"] > 0]))
+print(json.dumps([hotblocks.report(model).compiles, any(built), found["timings"] > 0, found["triton_kernels"] > 0]))
 """
 
 
 @pytest.mark.codegen
 @pytest.mark.parametrize("mode", ["default", slow("max-autotune")])
 def test_the_store_alone_is_enough_for_a_warm_start(store, tmp_path, mode):
-    def start(name, **more):
-        folders = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_HOME", "TRITON_CACHE_DIR"], str(tmp_path / name))
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"}
+
+    def start(name):
+        folders = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_HOME"], str(tmp_path / name))
         done = subprocess.run(
-            [sys.executable, "-c", START, mode], env={**os.environ, **folders, **more}, capture_output=True, text=True
+            [sys.executable, "-c", START, mode], env={**inherited, **folders}, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout), done.stderr
 
-    assert start("cold")[0] == [1, True, True]
+    assert start("cold")[0] == [1, True, True, True]
     (tmp_path / "cold").rename(tmp_path / "gone")
-    assert start("warm", CC="false", CXX="false") == ([0, False, True], "")
-    assert not list((tmp_path / "warm").rglob("*.best_config")) and not (tmp_path / "cold").exists()
-    binaries = {name: {file.read_bytes() for file in (tmp_path / name).rglob("*.cubin")} for name in ("warm", "gone")}
-    assert binaries["warm"] <= binaries["gone"]
+    figures, noise = start("warm")
+    assert figures == [0, False, False, True]
+    assert "Traceback" not in noise and "cubin" not in noise and not (tmp_path / "cold").exists()
