@@ -9,7 +9,7 @@ import torch
 from command_line import command  # noqa: F401
 from diffusers.models import attention_dispatch
 from diffusers.models.attention_dispatch import attention_backend
-from marks import slow
+from marks import needs_a_real_gpu, slow
 from simulated_gpu import SimulatedPool
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from toy_models import assert_matches
@@ -197,5 +197,6 @@ def test_on_a_gpu(name):
         pytest.importorskip("flash_attn" if name == "flash" else "flash_attn_interface")
     [eager] = step.run(model)
     [output] = step.run(hotblocks.optimize(model, attention=name, strict=True))
-    assert (output - eager).float().norm() < 0.03 * eager.float().norm()
     assert ("With no mask it picks" if name == "auto" else f"attention is {name}.") in notes(model)
+    needs_a_real_gpu("values")
+    assert (output - eager).float().norm() < 0.03 * eager.float().norm()

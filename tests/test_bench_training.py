@@ -10,7 +10,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from marks import slow
+from marks import needs_a_real_gpu, slow
 
 from hotblocks import HotblocksError
 from hotblocks.accuracy import relative_rmse
@@ -84,6 +84,7 @@ def test_torchbench_line_on_a_cpu(flags, tmp_path, capsys):
 
 @pytest.mark.gpu
 def test_torchbench_line_as_typed(capsys):
+    needs_a_real_gpu("NCCL")
     assert main(TORCHBENCH) == 0
     assert float(capsys.readouterr().out.split()[-1].removesuffix("x")) > 0
 

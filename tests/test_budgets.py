@@ -11,7 +11,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from marks import slow
+from marks import needs_a_real_gpu, slow
 from peft import LoraConfig
 from peft.utils import get_peft_model_state_dict
 from simulated_gpu import SimulatedPool, SimulatedStreams
@@ -100,6 +100,8 @@ def test_with_cuda_graphs_and_true_guidance(name, device, saved, monkeypatch):
     options = {"device": device, "dtype": "fp32", "backend": "eager" if device == "cpu" else "auto", "strict": True}
     budget = tight_budget(build(name).to(device))
     pipe = hotblocks.load(saved(name), memory=budget, cuda_graphs=True, **options)
+    if (name, device) == ("qwen_edit", "cuda"):
+        needs_a_real_gpu("the values in which Qwen's text encoder finds its shapes")
     expected = draw(hotblocks.load(saved(name), cuda_graphs=False, **options), name, num_inference_steps=5)
     for _ in range(2):  # Between two pictures, the text encoder and the VAE use the ring's memory.
         assert np.array_equal(draw(pipe, name, num_inference_steps=5), expected)

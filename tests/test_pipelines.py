@@ -7,7 +7,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from marks import slow
+from marks import needs_a_real_gpu, slow
 from tiny_pipelines import NAMES, OTHER_SIZE, build, call_kwargs, pixels
 from toy_models import assert_matches, counts
 
@@ -79,6 +79,8 @@ def test_generated_code_matches_eager_and_loads_again(name, backend, device, mon
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     eager = build(name).to(device)
     pipe = hotblocks.optimize(build(name), backend=backend, device=device, strict=True)
+    if (name, device) == ("qwen_edit", "cuda"):
+        needs_a_real_gpu("the values in which Qwen's text encoder finds its shapes")
     assert_same_run(pipe, eager, name)
     again = hotblocks.optimize(build(name), backend=backend, device=device, strict=True)
     other = {}

@@ -267,6 +267,7 @@ def test_on_a_gpu(form):
     model = hotblocks.optimize(stack(), memory=smallest_budget(stack(), **options), strict=True, **options)
     for _ in range(4):
         assert_matches(model(tokens().cuda()), stack(**options)(tokens().cuda()))
+    assert hotblocks.report(model).bytes_moved_per_step > 0
 
 
 # LoRAs

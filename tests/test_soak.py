@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 from loras import make_lora, scaled
-from marks import slow
+from marks import needs_a_real_gpu, slow
 from simulated_gpu import SimulatedPool
 from tiny_pipelines import build
 from together import gauges
@@ -73,7 +73,7 @@ def test_many_calls_with_changing_shapes_and_adapters(device, calls, tmp_path, m
     loras = [make_lora(flux(), r"\.to_[qv]$"), make_lora(flux(), r"[12]\.attn\.to_v$", rank=8, seed=1)]
     lossy = {"device": device, "step_cache": STEP_CACHE, "quantize": "int8"}
     flux().save_pretrained(tmp_path)
-    budget = tight_budget(hotblocks.optimize(flux(), compile=False, quantize="int8"))
+    budget = tight_budget(hotblocks.optimize(flux(), compile=False, quantize="int8", device=device))
     backend = "eager" if device == "cpu" else "auto"
     with conditions(simulated_gpu=False):
         eager = hotblocks.optimize(flux(), compile=False, **lossy)
@@ -98,7 +98,10 @@ def test_many_calls_with_changing_shapes_and_adapters(device, calls, tmp_path, m
     assert gauges.growth(readings[1], readings[-1]) == {}
     assert len(readings) * ROUND == calls and len(report.graphs) == 3  # plain, with adapters, and with them fused
     assert report.peak_weight_bytes <= budget and hotblocks.report(pipe).bytes_moved_per_step
-    assert report.step_cache["transformer"]["skipped"] and report.cuda_graphs["evictions"] >= calls
+    assert report.cuda_graphs["evictions"] >= calls
+    if device == "cuda":
+        needs_a_real_gpu("values")
+    assert report.step_cache["transformer"]["skipped"]
 
 
 @pytest.mark.parametrize("gauge", ["Python objects", "bytes in tensors", "threads", "open files"])

@@ -19,6 +19,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import needs_a_real_gpu
 from simulated_gpu import SimulatedPool, SimulatedStreams
 from torch import nn
 from toy_models import WIDTH, Block, Stack, assert_matches, tokens, with_twin
@@ -54,10 +55,21 @@ def block_bytes(device):
     return 3 * 64 + 256 if device == "cpu" else 4 * 256  # three vectors and a matrix, each aligned
 
 
+def depth_on(device, depth=DEPTH):
+    """On CUDA a block's room is mostly padding, so a few blocks' would hold all the weights of a short stack."""
+    return depth if device == "cpu" else 2 * depth
+
+
+def within(blocks, device, model, **options):
+    """The model in the memory of so many blocks, and an eager copy of it."""
+    model, twin = with_twin(model.to(device), memory=f"{blocks * block_bytes(device)}B", **options)
+    assert any(isinstance(weight, StreamedTensor) for weight in model.parameters()), "the budget holds it all"
+    return model, twin
+
+
 def streamed(device="cpu", blocks=4, model=None, **options):
     """A stack in the memory of so many blocks, and the same stack resident."""
-    model = (model or Stack(depth=DEPTH)).to(device)
-    model, resident = with_twin(model, memory=f"{blocks * block_bytes(device)}B", **options)
+    model, resident = within(blocks, device, model or Stack(depth=depth_on(device)), **options)
     return model, hotblocks.optimize(resident, backend="eager", **options)
 
 
@@ -68,16 +80,16 @@ def test_streamed_equals_resident_bit_for_bit(device, blocks):
         assert torch.equal(model(tokens(seed=seed).to(device)), resident(tokens(seed=seed).to(device)))
     report = hotblocks.report(model)
     assert report.peak_weight_bytes == blocks * block_bytes(device)
-    assert report.bytes_moved_per_step == (DEPTH - max(blocks - 2, 0)) * block_bytes(device)
+    assert report.bytes_moved_per_step == (depth_on(device) - max(blocks - 2, 0)) * block_bytes(device)
     assert report.weight_wait_seconds > 0
-    assert [graph.blocks for graph in report.graphs] == [DEPTH]
+    assert [graph.blocks for graph in report.graphs] == [depth_on(device)]
     assert all(weight.device.type == device for weight in model.parameters())
 
 
 def test_blocks_in_any_order(device):
     model, resident = streamed(device)
 
-    @given(st.lists(st.integers(0, DEPTH - 1), max_size=25))
+    @given(st.lists(st.integers(0, depth_on(device) - 1), max_size=25))
     def check(order):
         got = want = tokens().to(device)
         for index in order:
@@ -94,7 +106,8 @@ def test_cuda_graphs_replay_over_the_ring(device):
         before = hotblocks.report(model).cuda_graphs
         assert torch.equal(model(tokens(seed=seed).to(device)), resident(tokens(seed=seed).to(device)))
     after = hotblocks.report(model).cuda_graphs
-    assert (after["captures"], after["replays"]) == (before["captures"], before["replays"] + DEPTH)
+    assert (after["captures"], after["replays"]) == (before["captures"], before["replays"] + depth_on(device))
+    assert hotblocks.report(model).bytes_moved_per_step > 0
 
 
 @pytest.mark.parametrize("wait", [None, "compute_waits", "copies_wait", "host_waits"])
@@ -138,7 +151,7 @@ def test_the_call_after_an_exception_is_right(device):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_call_after_ctrl_c_at_any_line_is_right(device):
-    model, twin = with_twin(Stack(depth=3).to(device), memory=f"{2 * block_bytes(device)}B", compile=False)
+    model, twin = within(2, device, Stack(depth=depth_on(device, 3)), compile=False)
     x, package = tokens().to(device), str(Path(hotblocks.__file__).parent)
     model(x)
 
@@ -188,7 +201,8 @@ def test_two_threads_are_serialised(device):
         outputs = list(pool.map(torch.no_grad(model.__call__), inputs))
     assert all(torch.equal(output, resident(x)) for output, x in zip(outputs, inputs, strict=True))
     assert len(set(callers)) == 2
-    assert all(len(set(callers[start : start + DEPTH])) == 1 for start in range(0, len(callers), DEPTH))
+    depth = depth_on(device)
+    assert all(len(set(callers[start : start + depth])) == 1 for start in range(0, len(callers), depth))
 
 
 def _through_a_view(model):
@@ -205,7 +219,7 @@ def _new_layer(model):
 
 
 CHANGES = {
-    "load_state_dict": lambda model: model.load_state_dict(Stack(depth=DEPTH, seed=1).state_dict()),
+    "load_state_dict": lambda model: model.load_state_dict(Stack(depth=len(model.blocks), seed=1).state_dict()),
     "in the state_dict": lambda model: [weight.mul_(0.5) for weight in model.state_dict().values()],
     "through .data": lambda model: [weight.data.add_(0.25) for weight in model.parameters()],
     "through a view": _through_a_view,
@@ -223,9 +237,11 @@ def test_a_change_takes_effect_within_the_budget(device, change):
     before = model(x)
     change(model), change(resident)
     assert torch.equal(model(x), resident(x))
-    assert not torch.equal(model(x), before)
     assert all(isinstance(weight, StreamedTensor) for weight in model.parameters())
     assert hotblocks.report(model).peak_weight_bytes <= 4 * block_bytes(device)
+    if device == "cuda":
+        needs_a_real_gpu("values")
+    assert not torch.equal(model(x), before)
 
 
 def test_another_dtype_is_planned_for_again():
@@ -273,7 +289,7 @@ class Decaying(Block):
 
 
 def test_a_block_that_writes_to_its_weights_keeps_them(device):
-    model, twin = with_twin(Stack(Decaying, DEPTH).to(device), memory=f"{2 * block_bytes(device)}B", compile=False)
+    model, twin = within(2, device, Stack(Decaying, DEPTH), compile=False)
     assert all(torch.equal(model(tokens().to(device)), twin(tokens().to(device))) for _ in range(3))
 
 

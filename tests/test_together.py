@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from marks import slow
+from marks import needs_a_real_gpu, slow
 from together import check as checking
 from together import table
 from together.cells import ALONE, BY_NAME, CELLS, REFUSED, VALUES, Cell, all_pairs
@@ -41,7 +41,13 @@ def test_a_cell_does_what_the_page_says(cell, tmp_path):
 def test_a_cell_on_cuda(cell, tmp_path):
     if reason := checking.why_not_on_cuda(cell):
         pytest.skip(reason)
-    assert check(cell, tmp_path, "cuda", "auto").problems == []
+    if cell.family == "qwen_image":
+        needs_a_real_gpu("the values in which Qwen's text encoder finds its shapes")
+    problems = check(cell, tmp_path, "cuda", "auto").problems
+    of_values = ("did not change the picture", "0 calls were skipped")
+    assert [problem for problem in problems if not problem.endswith(of_values)] == []
+    needs_a_real_gpu("values")
+    assert problems == []
 
 
 def test_every_pair_is_in_a_cell_that_matched_or_is_itself_refused():

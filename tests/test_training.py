@@ -6,7 +6,7 @@ import functools
 import accelerate
 import pytest
 import torch
-from marks import slow
+from marks import needs_a_real_gpu, slow
 from torch._dynamo import lookup_backend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
@@ -108,10 +108,12 @@ def test_autocast_with_a_grad_scaler_dropout_and_checkpointing(backend, device):
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         results.append({"loss": loss.detach(), **gradients(each)})
+    assert counts(model) == (1, 0)
+    if device == "cuda":
+        needs_a_real_gpu("values")
     assert not torch.equal(results[1]["loss"], reference["loss"])
     for name, wanted in reference.items():
         assert_matches(results[0][name], results[1][name], wanted)
-    assert counts(model) == (1, 0)
 
 
 @pytest.mark.parametrize("optimize_first", [True, slow(False)])

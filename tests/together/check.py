@@ -110,7 +110,7 @@ def _problems(cell, folder, options):
         families.fresh(cell.family).save_pretrained(model)
     share(None)  # waits for that
     if cell.memory == "streamed":
-        budget = tight_budget(counterpart(cell, "cpu"))
+        budget = tight_budget(counterpart(cell, options["device"]))
 
     arguments = cell, model, folder / "store", {**options, "memory": budget}, numbers
     runs = [_run(*arguments)]

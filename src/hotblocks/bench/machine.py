@@ -5,11 +5,12 @@ from __future__ import annotations
 import platform
 import re
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from hotblocks.compiler.software import library_version
 
 
 def describe_machine(device: str) -> dict[str, Any]:
@@ -17,7 +18,7 @@ def describe_machine(device: str) -> dict[str, Any]:
     return {
         "processor": backend.get_device_name(device) if hasattr(backend, "get_device_name") else _cpu_name(),
         "threads": torch.get_num_threads(),
-        **{package: version(package) for package in ("torch", "diffusers", "hotblocks")},
+        **{package: library_version(package) for package in ("torch", "diffusers", "hotblocks")},
     }
 
 
