@@ -134,9 +134,11 @@ stand-in/driver:
 $(addprefix stand-in/,$(TEST_PARTS)): stand-in/%:
 	$(MAKE_ON_STAND_IN) gpu-test PARTS=$*
 
-# No time means anything there, so kernels are built the quickest way, and a peer has no kinds of product to tune among.
+# No time means anything there, so each kernel is built once and unoptimised, and no matrix product is tuned.
 MAKE_ON_STAND_IN = PYTHONPATH=$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH} DISABLE_PTXAS_OPT=1 \
 	TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS=ATEN TORCHINDUCTOR_MAX_AUTOTUNE_CONV_BACKENDS=ATEN \
+	TRITON_CACHE_MANAGER=triton.runtime.cache:RemoteCacheManager \
+	TRITON_REMOTE_CACHE_BACKEND=stand_in_gpu.shared_kernels:SharedKernels \
 	$(MAKE) PYTHON="$(PYTHON) -m stand_in_gpu"
 SMALL_RESULTS := out/stand-in
 SMALL_BENCH = $(MAKE_ON_STAND_IN) gpu-bench PARTS=$(@:stand-in/%=%) RESULTS=$(SMALL_RESULTS)

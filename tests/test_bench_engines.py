@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import needs_a_real_gpu
 from torch._inductor import config as inductor_config
 
 from hotblocks import HotblocksError, _torch
@@ -97,6 +98,7 @@ def test_perf_run_line_says_that_it_needs_a_gpu(tmp_path, capsys):
 
 @pytest.mark.gpu
 def test_perf_run_line_as_typed():
+    needs_a_real_gpu("TensorRT")
     pytest.importorskip("torch_tensorrt")
     assert main(PERF_RUN) == 0
     assert [(line["Backend"], line["Precision"], line["matches_eager"]) for line in report()] == [

@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from marks import needs_a_real_gpu
 from test_export import shallow, varied_calls
 from tiny_pipelines import build, call_kwargs, pixels
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -140,6 +141,7 @@ def test_it_says_what_it_needs():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["sd", "flux", "qwen_edit"])
 def test_on_a_gpu(name, tmp_path):
+    needs_a_real_gpu("TensorRT")
     pytest.importorskip("torch_tensorrt")
     pipe, sides = build(name).to(CUDA), (128, 384) if name == "qwen_edit" else (32, 64)
     calls = varied_calls(name)
