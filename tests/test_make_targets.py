@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,6 @@ def test_every_benchmark_part_has_flags_and_peers_that_exist(monkeypatch):
             return bool(choose_budget_peers(settings["peers"]))
         return bool(choose_peers(settings.get("peers"), case.device, training=case.training))
 
-    monkeypatch.setattr("hotblocks.cli.bench._compare", check)
+    monkeypatch.setattr(sys.modules["hotblocks.cli.bench"], "_compare", check)
     lines = re.findall(r"-m hotblocks (bench .*)", recipes("gpu-bench").replace("\\\n", ""))
     assert {main(shlex.split(line)) for line in lines} == {0}
