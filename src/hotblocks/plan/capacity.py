@@ -21,16 +21,23 @@ _LEAST_HOST_BYTES_LEFT = 2 * 2**30
 
 
 def free_and_total(device: torch.device) -> tuple[int, int]:
+    """Free is what a large allocation could get."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        used = torch.cuda.memory_allocated(device)
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        return min(free + torch.cuda.memory_reserved(device), allowed) - used, allowed
+        # What torch keeps after this is in CUDA graphs' pools, or in gaps between live tensors.
+        torch.cuda.empty_cache()
+        return _unreserved_and_total(device)
     if device.type == "xpu":
         return torch.xpu.mem_get_info(device)
     host = psutil.virtual_memory()
     frees, totals = zip((host.available, host.total), *_container_limits(), strict=True)
     return min(frees), min(totals)
+
+
+def free_for(needed: int, device: torch.device) -> int:
+    """What is free. Where `needed` fits beside torch's cache, that is left alone, and not counted."""
+    if device.type == "cuda" and (free := _unreserved_and_total(device)[0]) >= needed:
+        return free
+    return free_and_total(device)[0]
 
 
 def budget_bytes(memory: str | int, device: torch.device) -> int:
@@ -41,6 +48,12 @@ def budget_bytes(memory: str | int, device: torch.device) -> int:
 def host_can_spare(count: int) -> bool:
     free, total = free_and_total(torch.device("cpu"))
     return free - count >= max(_HOST_SHARE_LEFT * total, _LEAST_HOST_BYTES_LEFT)
+
+
+def _unreserved_and_total(device: torch.device) -> tuple[int, int]:
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return max(min(free, allowed - torch.cuda.memory_reserved(device)), 0), allowed
 
 
 def _container_limits() -> list[tuple[int, int]]:

@@ -37,7 +37,7 @@ class _Decode:
         a_pixel = activations.decoding_bytes(vae, 1, latents.dtype, is_video=is_video)
         pixels = latents.shape[-2] * latents.shape[-1] * scale**2
         needed = a_pixel * pixels * (1 if getattr(vae, "use_slicing", False) else len(latents))
-        if needed <= (free := capacity.free_and_total(latents.device)[0]):
+        if needed <= (free := capacity.free_for(needed, latents.device)):
             try:
                 return decode(vae, *args, **kwargs)
             except RuntimeError as error:
