@@ -68,16 +68,18 @@ class SimulatedStreams:
     def __init__(self, device, deaf_to=None, most_pinned=None):
         self.deaf_to, self.most_pinned = deaf_to, most_pinned
         self.pinned = []
+        self.has_refused = False
         self.copies = []  # (target, source, whether it is done)
         self.clock = 0  # counts the compute stream's marks
         self.passed = 0  # the latest of them that copies wait for
         self.read_since = {}  # (start, end) of a target: the clock when computing on it could begin
-        self.last_read = {}  # a pinned buffer's address: its latest copy, and what it held then
+        self.unwaited = []  # copies that the host has not waited for: (mark, source, what that held)
         self.host_passed = -1  # the latest copy that the host has waited for
         self.lock = threading.Lock()
 
     def pin(self, count):
         if self.most_pinned is not None and len(self.pinned) >= self.most_pinned:
+            self.has_refused = True
             raise MemoryError("no more can be pinned")
         self.pinned.append(self.allocate(count))
         return self.pinned[-1]
@@ -86,14 +88,14 @@ class SimulatedStreams:
         return torch.full((count,), POISON, dtype=torch.uint8)
 
     def copy(self, target, pinned):
-        assert any(pinned.data_ptr() == buffer.data_ptr() for buffer in self.pinned), "it would block the host"
+        assert self.has_refused or any(overlap(pinned, buffer) for buffer in self.pinned), "it would block the host"
         time.sleep(0.0005)  # so that a caller who does not wait for this thread gets ahead of it
         with self.lock:
             start, end = span(target)
             overtakes = any(a < end and start < b and at >= self.passed for (a, b), at in self.read_since.items())
-            earlier, values = self.last_read.get(pinned.data_ptr(), (-1, None))
-            refilled_too_soon = earlier > self.host_passed and not torch.equal(values, pinned)
-            self.last_read[pinned.data_ptr()] = len(self.copies), pinned.clone()
+            self.unwaited = [earlier for earlier in self.unwaited if earlier[0] > self.host_passed]
+            refilled_too_soon = any(overlap(at, pinned) and not torch.equal(at, held) for _, at, held in self.unwaited)
+            self.unwaited.append((len(self.copies), pinned, pinned.clone()))
             target.fill_(POISON)
             self.copies.append((target, target if overtakes or refilled_too_soon else pinned, False))
             return len(self.copies) - 1
@@ -128,6 +130,11 @@ class SimulatedStreams:
                 if not done:
                     target.copy_(source)
                     self.copies[index] = (target, None, True)
+
+
+def overlap(one, other):
+    (start, end), (other_start, other_end) = span(one), span(other)
+    return start < other_end and other_start < end
 
 
 def span(buffer):

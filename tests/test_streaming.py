@@ -124,7 +124,9 @@ def test_host_memory_holds_each_weight_once(monkeypatch):
     original = weakref.ref(model.blocks[0].linear.weight.untyped_storage())
     model, _ = streamed(model=model)
     model(tokens()), model(tokens())
-    assert sum(buffer.nbytes for buffer in devices[0].pinned) == DEPTH * block_bytes("cpu")
+    buffers = list(map(weakref.ref, devices[0].pinned))
+    devices[0].pinned.clear()
+    assert sum(buffer().nbytes for buffer in buffers if buffer() is not None) == DEPTH * block_bytes("cpu")
     assert original() is None
 
 
@@ -135,10 +137,14 @@ def test_a_short_host_is_reported(monkeypatch):
     assert any("Host memory is short" in note for note in hotblocks.report(model).notes)
 
 
-def test_a_host_that_cannot_pin_is_a_clear_error(monkeypatch):
-    simulate(monkeypatch, most_pinned=0)
-    with pytest.raises(HotblocksError, match="pinned host memory"):
-        streamed()[0](tokens())
+@pytest.mark.parametrize("most_pinned", [0, 1, 2, 5])
+def test_a_host_that_pins_little_gives_the_same_bits_and_is_reported(monkeypatch, most_pinned):
+    simulate(monkeypatch, most_pinned=most_pinned)
+    model, resident = streamed()
+    assert all(torch.equal(model(tokens(seed=seed)), resident(tokens(seed=seed))) for seed in range(3))
+    notes = " ".join(hotblocks.report(model).notes)
+    assert "could not be pinned" in notes
+    assert ("pageable" in notes) == (most_pinned < 2)
 
 
 def test_the_call_after_an_exception_is_right(device):

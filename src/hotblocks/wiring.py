@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,8 @@ from hotblocks.runtime.install import install, session_of
 from hotblocks.runtime.pager import Pager
 from hotblocks.runtime.training import NO_TRAINING_IN_A_BUDGET
 from hotblocks.survey import components_of
-from hotblocks.weights import housing
+from hotblocks.weights import housing, uploads
+from hotblocks.weights.streams import has_own_memory
 
 
 def apply(model: Any, options: Options, placement: Placement, picture: Picture, take_over_hooks: bool = False) -> Any:
@@ -42,8 +44,7 @@ def apply(model: Any, options: Options, placement: Placement, picture: Picture, 
         return _apply_bundle(model, served, options, placement, picture)
     if options.memory is None:
         _quantize(components, options, placement, None)
-        place(model, placement)
-        return _install(model, options, placement.notes, None)
+        return _install(model, options, [*placement.notes, *place(model, placement)], None)
     for pager in pagers_of(components):
         pager.release()
     budget = Budget(options.memory, picture.or_defaults(type(model)), caches_steps=options.step_cache is not None)
@@ -59,8 +60,7 @@ def apply(model: Any, options: Options, placement: Placement, picture: Picture, 
             if placement.dtype is not None and placement.dtype.itemsize < 4:
                 cast(component, placement.dtype)  # so that the smaller form is the one that is kept
             housing.move_out(component, device)
-    place(model, placement)
-    notes = list(placement.notes)
+    notes = [*placement.notes, *place(model, placement)]
     if plan.streams and options.memory == "auto":
         notes.append(f"Chose memory={format_size(plan.weight_bytes)}: the whole model would leave too little free.")
     model = _install(model, options, notes, plan)
@@ -81,8 +81,8 @@ def _apply_bundle(
         serving.admit(own_device, placement.dtype, strict=options.strict)
     for component in components.values() if streams else ():
         housing.move_in(component)
-    place(model, placement)
-    return _install(model, replace(options, memory=None), placement.notes, None, served)
+    notes = [*placement.notes, *place(model, placement)]
+    return _install(model, replace(options, memory=None), notes, None, served)
 
 
 def _check_attention(components: dict[str, nn.Module], options: Options, placement: Placement) -> None:
@@ -132,11 +132,17 @@ def _refuse_to_move_shared_weights(model: Any, options: Options, placement: Plac
                 )
 
 
-def place(model: Any, placement: Placement) -> None:
+def place(model: Any, placement: Placement) -> list[str]:
+    """Cast and move it. Returns the notes for its report."""
     for component in components_of(model).values():
         cast(component, placement.dtype)
-    if placement.device is not None:
-        model.to(placement.device)
+    if (device := placement.device) is None:
+        return []
+    notes: list[str] = []
+    is_staged = device.type != "cpu" and has_own_memory(device)
+    with uploads.uploading(notes.append) as upload, uploads.StagedMoves(device, upload) if is_staged else nullcontext():
+        model.to(device)
+    return notes
 
 
 def _install(

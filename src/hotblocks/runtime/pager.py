@@ -116,7 +116,7 @@ class Pager:
         for model in paged.values():
             housing.move_out(model, device)
         for name, model in self._components.items():
-            housing.move_in(model, only_fixed=name in paged, streaming=paged.values())
+            housing.move_in(model, only_fixed=name in paged, streaming=paged.values(), note=self.notes.setdefault)
             forwards.remove(model, Gate)
             session = session_of(model)
             assert session is not None

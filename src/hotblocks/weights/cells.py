@@ -14,6 +14,8 @@ from hotblocks.checksums import checksum
 from hotblocks.weights import sources, spill
 from hotblocks.weights.sharing import Lent, Shared
 from hotblocks.weights.sources import Source
+from hotblocks.weights.streams import has_own_memory
+from hotblocks.weights.uploads import Upload
 
 _LOCK = threading.RLock()
 
@@ -71,12 +73,16 @@ class Cell:
                 weakref.finalize(memory.untyped_storage(), _take_back, weakref.ref(self)).atexit = False
             return memory
 
-    def move_in(self, device: torch.device) -> Tensor:
+    def move_in(self, device: torch.device, upload: Upload) -> Tensor:
         """Flat memory for a plain weight. The views that people have taken go on reading and writing it."""
         with _LOCK:
-            shared = self.shared
-            is_there = shared is not None and shared.memory.device == device
-            moved = Shared(shared.memory if shared and is_there else self.read(device), is_known=False)
+            if self.shared is not None:
+                memory = self.shared.memory.to(device)
+            elif has_own_memory(device):
+                upload(self.source, memory := torch.empty(self.source.count, dtype=self.source.dtype, device=device))
+            else:
+                memory = self.read(device)
+            moved = Shared(memory, is_known=False)
             self._share(moved, device)
             return moved.lend()
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hotblocks.checksums import byte_range
 from hotblocks.errors import HotblocksError
-from hotblocks.weights import cells, sharing
+from hotblocks.weights import cells, sharing, uploads
 from hotblocks.weights.streamed import StreamedTensor, become, entries, has_gaps, like, replace
 from hotblocks.weights.units import find_groups
 
@@ -35,16 +35,23 @@ def move_out(model: nn.Module, device: torch.device) -> None:
     cells.settle_all()
 
 
-def move_in(model: nn.Module, *, only_fixed: bool = False, streaming: Collection[nn.Module] = ()) -> None:
+def move_in(
+    model: nn.Module,
+    *,
+    only_fixed: bool = False,
+    streaming: Collection[nn.Module] = (),
+    note: uploads.Note = uploads.warn,
+) -> None:
     """Make each weight a plain one, or each that cannot stream. The models that are `streaming` keep theirs."""
     moving = _moving(model) if only_fixed else set()
     theirs = {key for other in streaming if other is not model for key in _moving(other)} - moving
 
     def plain(weight: Tensor) -> Tensor | None:
-        return weight.moved_in() if isinstance(weight, StreamedTensor) and id(weight) not in moving else None
+        return weight.moved_in(upload) if isinstance(weight, StreamedTensor) and id(weight) not in moving else None
 
-    replace(model, lambda weight: plain(weight) if id(weight) in theirs else None)
-    _convert(model, plain)
+    with uploads.uploading(note) as upload:
+        replace(model, lambda weight: plain(weight) if id(weight) in theirs else None)
+        _convert(model, plain)
 
 
 def unmap(model: nn.Module) -> None:

@@ -15,8 +15,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotblocks.byte_sizes import format_size
-from hotblocks.errors import HotblocksError
 from hotblocks.plan.capacity import host_can_spare
 from hotblocks.weights.background import Line, share_out
 from hotblocks.weights.sources import MemorySource, Source
@@ -80,7 +78,7 @@ class DeviceLink(Link):
     def __init__(self, device: torch.device, note: Callable[[str], None]) -> None:
         super().__init__(device)
         self._streams, self._note = STREAMS[device.type](device), note
-        self._largest_unit, self._cannot_pin = 0, False
+        self._unit_count, self._largest_unit, self._cannot_pin = 0, 0, False
         self._pinned: dict[Unit, _Pinned] = {}
         self._stages: list[_Pinned] = []
         self._turns = itertools.count()
@@ -88,7 +86,7 @@ class DeviceLink(Link):
 
     def serve(self, units: Collection[Unit]) -> None:
         self._pinned = {unit: self._pinned[unit] for unit in units if unit in self._pinned}
-        self._largest_unit, self._stages = max(unit.size for unit in units), []
+        self._unit_count, self._largest_unit, self._stages = len(units), max(unit.size for unit in units), []
 
     def allocate(self, count: int) -> Tensor:
         return self._streams.allocate(count)
@@ -113,8 +111,12 @@ class DeviceLink(Link):
 
     def _transfer(self, unit: Unit, sources: Sequence[Source], target: Tensor, target_is_free: Mark) -> Mark:
         pinned = self._pinned.get(unit)
+        if pinned is None:
+            self._take_stages()  # first, or the units would use up all that the host will pin
         if pinned is None or pinned.sources != sources:
             pinned = self._pin(unit, sources) or self._stage(unit, sources)
+            if len(self._pinned) == self._unit_count:
+                self._stages = []
         self._streams.copies_wait(target_is_free)
         pinned.last_copy = self._streams.copy(target, pinned.buffer[: unit.size])
         return pinned.last_copy
@@ -143,16 +145,24 @@ class DeviceLink(Link):
 
     def _stage(self, unit: Unit, sources: Sequence[Source]) -> _Pinned:
         """Two buffers take turns: one is read into while the other is copied from."""
-        try:
-            self._stages = self._stages or [_Pinned(self._streams.pin(self._largest_unit)) for _ in range(2)]
-        except (MemoryError, OSError) as error:
-            needed = format_size(2 * self._largest_unit)
-            raise HotblocksError(f"Streaming needs {needed} of pinned host memory ({error}). Free some.") from None
+        self._take_stages()
         stage = self._stages[next(self._turns) % len(self._stages)]
         if stage.last_copy is not None:
             self._streams.host_waits(stage.last_copy)
         _read(unit, sources, stage.buffer)
         return stage
+
+    def _take_stages(self) -> None:
+        self._stages = self._stages or [_Pinned(self._new_stage()) for _ in range(2)]
+
+    def _new_stage(self) -> Tensor:
+        try:
+            return self._streams.pin(self._largest_unit)
+        except (MemoryError, OSError) as error:
+            self._note(
+                f"Weights stream through pageable memory, which is slower, as too little can be pinned ({error})."
+            )
+            return torch.empty(self._largest_unit, dtype=torch.uint8, device="cpu")
 
 
 def open_link(device: torch.device, note: Callable[[str], None]) -> Link:

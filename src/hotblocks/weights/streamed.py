@@ -15,6 +15,7 @@ from hotblocks.errors import HotblocksError
 from hotblocks.weights import sharing, sources, spill
 from hotblocks.weights.cells import Cell
 from hotblocks.weights.sources import Source
+from hotblocks.weights.uploads import Upload
 
 Operation = Callable[[Mapping[Cell, Tensor]], Any]
 
@@ -76,9 +77,9 @@ class StreamedTensor(Tensor):
         """A plain copy."""
         return self._within(self.cell.read(self.device))
 
-    def moved_in(self) -> Tensor:
+    def moved_in(self, upload: Upload) -> Tensor:
         """A plain tensor to take its place, which its views go on reading and writing."""
-        return _torch.alias(self._within(self.cell.move_in(self.device)))
+        return _torch.alias(self._within(self.cell.move_in(self.device, upload)))
 
     def is_whole(self) -> bool:
         """Whether it is all of its source, each element once."""

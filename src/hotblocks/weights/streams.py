@@ -28,7 +28,8 @@ class Streams(Protocol):
     def allocate(self, count: int) -> Tensor:
         """Device bytes that both streams will use."""
 
-    def copy(self, target: Tensor, pinned: Tensor) -> Mark: ...
+    def copy(self, target: Tensor, pinned: Tensor) -> Mark:
+        """Where pinning was refused, pageable memory will do, and keeps the caller waiting."""
 
     def mark_compute(self) -> Mark: ...
 
