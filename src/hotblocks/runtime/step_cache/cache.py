@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +12,10 @@ from torch import Tensor, nn
 
 from hotblocks.runtime.forwards import envelope_of
 from hotblocks.runtime.session import Session
+from hotblocks.runtime.step_cache import flags
 from hotblocks.runtime.step_cache.clock import Clock
-from hotblocks.runtime.step_cache.readings import Attributes, Reading, are_same
+from hotblocks.runtime.step_cache.flags import Flag
+from hotblocks.runtime.step_cache.readings import Attributes, Reading, differ
 from hotblocks.step_cache_settings import StepCacheSettings
 from hotblocks.survey import unwrap
 
@@ -44,17 +45,33 @@ class Conditions:
 
     shapes: list[Any]  # of the model's arguments
     arguments: Reading  # those that stay put, such as the prompt and the scales
-    control: float  # the size of what ControlNets and adapters add
+    control: Tensor | None  # the sizes of what ControlNets and adapters add
     control_arguments: Reading = field(default_factory=list)  # of the ControlNets' latest calls
-    is_control_still: bool = False  # as a T2I adapter's is, unless it is scaled
+    is_control_still: Flag = False  # as a T2I adapter's is, unless it is scaled
 
-    def continue_from(self, earlier: Conditions) -> bool:
-        return (
-            self.shapes == earlier.shapes
-            and math.isclose(self.control, earlier.control, rel_tol=0 if earlier.is_control_still else _CONTROL_JUMP)
-            and are_same(self.arguments, earlier.arguments)
-            and are_same(self.control_arguments, earlier.control_arguments)
+    def jump_from(self, earlier: Conditions) -> Flag:
+        if self.shapes != earlier.shapes:
+            return True
+        return flags.either(
+            self._control_jumps(earlier),
+            differ(self.arguments, earlier.arguments),
+            differ(self.control_arguments, earlier.control_arguments),
         )
+
+    def has_control_of(self, earlier: Conditions) -> Flag:
+        now, then = self.control, earlier.control
+        if now is None or then is None or (now.shape, now.device) != (then.shape, then.device):
+            return False
+        return flags.flag((now == then).all())
+
+    def _control_jumps(self, earlier: Conditions) -> Flag:
+        now, then = self.control, earlier.control
+        if now is None or then is None or now.shape != then.shape:
+            return now is not then
+        change = (now.sum() - then.sum()).abs()
+        is_slight = change.isfinite() & (change <= _CONTROL_JUMP * torch.maximum(now.sum(), then.sum()))
+        starts_to_move = flags.both(earlier.is_control_still, flags.flag((now != then).any()))
+        return flags.either(flags.flag(~is_slight), starts_to_move)
 
 
 @dataclass
@@ -65,7 +82,8 @@ class Branch:
     computed: int = 0
     in_a_row: int = 0
     attributes: Reading = field(default_factory=list)  # the model's, as its last step left them
-    edits: int = 0  # the picture's count at that time
+    is_exposed: Flag = False  # whether the model's attributes have been changed between calls since then
+    doubt: Flag = False  # whether there was a jump at some step since the device was last asked
 
 
 @dataclass
@@ -78,7 +96,6 @@ class Picture:
     control_arguments: Reading = field(default_factory=list)
     attributes: Attributes | None = None
     left: Reading | None = None  # those, as the latest call left them
-    edits: int = 0  # times that they changed between calls. What a model writes to itself is no setting.
 
     def release(self) -> None:
         self.branches.clear()
@@ -89,14 +106,22 @@ class Turn:
     """One call of the model."""
 
     def __init__(self, cache: StepCache, branch: Branch, step: int, may_skip: bool) -> None:
-        self.cache, self.branch, self._may_skip = cache, branch, may_skip
+        self.cache, self.branch, self.may_skip = cache, branch, may_skip
         self.time: float = step  # against which to extrapolate
         self.skips = False
         self.walk: Any = None  # its way through the blocks that may be skipped
 
-    def decide(self, measure: Callable[[], Sequence[float]] | None) -> None:
-        """`measure` gives the change since the last computed step, and the size that it is relative to."""
-        numbers = [0.0, *measure()] if measure and self._may_skip else [1.0, 0.0, 0.0]
+    def read(self, *numbers: Tensor) -> list[float] | None:
+        """The call's one wait before it decides. None if that shows a jump, and then the branch has started afresh."""
+        has_jumped, *values = flags.read(self.branch.doubt, *numbers)
+        self.branch.doubt = False
+        if has_jumped:
+            self.branch, self.may_skip = Branch(self.branch.conditions), False
+        return None if has_jumped else values
+
+    def decide(self, measures: Sequence[float] | None) -> None:
+        """From the change since the last computed step, and the size that it is relative to. Both come of `read`."""
+        numbers = [0.0, *measures] if measures and self.may_skip else [1.0, 0.0, 0.0]
         objections, change, size = self.cache.total(numbers)
         self.skips = not objections and change < self.cache.policy.threshold * size
 
@@ -121,7 +146,7 @@ class StepCache:
         return self.session.pipeline and self.session.pipeline()
 
     def run(
-        self, call: Callable[[Turn | None], Any], timestep: float, conditions: Conditions, models: list[nn.Module]
+        self, call: Callable[[Turn | None], Any], times: list[Any], conditions: Conditions, models: list[nn.Module]
     ) -> Any:
         """`call` runs the model, and returns whether what it skipped is sound, with the result.
 
@@ -130,8 +155,10 @@ class StepCache:
         pipeline = self.pipeline
         scheduler = getattr(pipeline, "scheduler", None)
         picture = self.current.picture
-        if picture is None or not picture.clock.advance(scheduler, timestep):
-            picture = self.current.picture = self.latest = Picture(Clock(scheduler, timestep))
+        if picture is None or not picture.clock.advance(scheduler, times):
+            picture = self.current.picture = self.latest = Picture(Clock(scheduler, times))
+        for each in picture.branches.values():
+            each.doubt = flags.either(each.doubt, picture.clock.doubt)
         if (index := picture.clock.branch) == 0:
             picture.steps_away = 0
             self._release_idle(pipeline)
@@ -144,27 +171,32 @@ class StepCache:
         branch, pattern = picture.branches.pop(index, None), picture.patterns.get(index, "")
         # One call of a ControlNet may serve several branches.
         picture.control_arguments = conditions.control_arguments or picture.control_arguments
-        is_still = branch is not None and conditions.control == branch.conditions.control
+        is_still = branch is not None and conditions.has_control_of(branch.conditions)
         conditions = replace(conditions, control_arguments=picture.control_arguments, is_control_still=is_still)
         attributes = picture.attributes = picture.attributes or Attributes(models)
         found = attributes.read()
-        picture.edits += picture.left is not None and not are_same(found, picture.left)
-        # A pipeline may set a scale for one branch, and set it back for the next.
-        is_edited = branch is not None and branch.edits != picture.edits and not are_same(found, branch.attributes)
-        if branch is None or is_edited or not conditions.continue_from(branch.conditions):
+        is_touched = picture.left is not None and differ(found, picture.left)  # What a model writes is no setting.
+        for each in filter(None, (branch, *picture.branches.values())):
+            each.is_exposed = flags.either(each.is_exposed, is_touched)
+        if branch is not None:
+            # A pipeline may set a scale for one branch, and set it back for the next.
+            is_edited = branch.is_exposed is not False and differ(found, branch.attributes)
+            is_edited = flags.both(branch.is_exposed, is_edited)
+            branch.doubt = flags.either(branch.doubt, is_edited, conditions.jump_from(branch.conditions))
+        if branch is None or branch.doubt is True:
             branch = Branch(conditions)
         branch.conditions = conditions
         turn = Turn(self, branch, picture.clock.step, self._allows_skipping(branch, pattern))
         is_sound, result = call(turn)
         if turn.skips and self.total([float(not is_sound)])[0]:
-            branch = Branch(conditions)
-            turn = Turn(self, branch, picture.clock.step, may_skip=False)
+            turn = Turn(self, Branch(conditions), picture.clock.step, may_skip=False)
             result = call(turn)[1]
+        branch = turn.branch
         branch.computed += not turn.skips
         branch.in_a_row = branch.in_a_row + 1 if turn.skips else 0
         picture.patterns[index] = pattern + (SKIPPED if turn.skips else COMPUTED)
         picture.left = branch.attributes = attributes.read()
-        branch.edits = picture.edits
+        branch.is_exposed = False
         if not (self.is_off or picture.clock.is_last_step(scheduler)):  # Decoding needs the memory next.
             picture.branches[index] = branch
         elif not picture.branches:
@@ -205,7 +237,6 @@ class StepCache:
         )
 
 
-def l1_norms(*tensors: Tensor) -> list[float]:
-    """Read together, since each reading waits for the device."""
+def l1_norms(*tensors: Tensor) -> list[Tensor]:
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
-    return torch.stack([torch.linalg.vector_norm(tensor, 1, dtype=wide) for tensor in tensors]).tolist()
+    return [torch.linalg.vector_norm(tensor, 1, dtype=wide) for tensor in tensors]

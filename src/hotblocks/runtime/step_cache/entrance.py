@@ -37,10 +37,10 @@ def timestep_name(model: nn.Module) -> str | None:
     return next((name for name in TIMESTEP_NAMES if name in names), None)
 
 
-def _control_size(given: dict[str, Any]) -> float:
+def _control_sizes(given: dict[str, Any]) -> Tensor | None:
     leaves = pytree.tree_leaves([value for name, value in given.items() if _CONTROL.search(name)])
     signals = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    return sum(l1_norms(*signals)) if signals else 0.0
+    return torch.stack(l1_norms(*signals)) if signals else None
 
 
 def _steady_arguments(given: dict[str, Any], first: str) -> Reading:
@@ -108,16 +108,14 @@ class Entrance(Envelope):
         if not times:
             cache.session.notify(f"The step cache skips nothing in a call without `{self._timestep}`.")
             return self.inner(*args, **kwargs)
-        # Tokens that are given, such as a video's first frame, stay at zero.
-        timestep = max(float(torch.as_tensor(time).max()) for time in times)
         shapes = [
             (leaf.shape, leaf.dtype, leaf.device) for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)
         ]
         controls = _control_entrances(cache.pipeline)
         of_controls = [value for control in controls for value in control.take()]
-        conditions = Conditions(shapes, _steady_arguments(given, self._names[0]), _control_size(given), of_controls)
+        conditions = Conditions(shapes, _steady_arguments(given, self._names[0]), _control_sizes(given), of_controls)
         models = [self.module, *(control.module for control in controls)]
-        return cache.run(lambda turn: self.attempt(turn, args, kwargs), timestep, conditions, models)
+        return cache.run(lambda turn: self.attempt(turn, args, kwargs), times, conditions, models)
 
     def attempt(self, turn: Turn | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
         """Whether the result is sound, and the result."""

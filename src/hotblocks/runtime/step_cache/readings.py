@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -20,6 +20,8 @@ from hotblocks import _torch
 from hotblocks.checksums import checksum
 from hotblocks.compiler.values import SCALARS
 from hotblocks.compiler.watch import Watch
+from hotblocks.runtime.step_cache import flags
+from hotblocks.runtime.step_cache.flags import Flag
 
 Reading = list[Any]
 
@@ -33,16 +35,20 @@ _MOST_IN_A_SCALE = 8  # elements
 _MOST_IN_A_READ_BUFFER = 2**16
 
 
-def are_same(first: Reading, second: Reading) -> bool:
-    return first is second or (len(first) == len(second) and all(map(_is_same, first, second)))
+def differ(first: Reading, second: Reading) -> Flag:
+    if first is second or len(first) != len(second):
+        return first is not second
+    return flags.either(*(_differs(one, other) for one, other in zip(first, second, strict=True) if one is not other))
 
 
-def _is_same(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
+def _differs(first: Any, second: Any) -> Flag:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return first.device == second.device and torch.equal(first, second)
-    return isinstance(first, _BY_VALUE) and isinstance(second, _BY_VALUE) and first == second
+        if (first.device, first.shape) != (second.device, second.shape):
+            return True
+        return (first != second).any() if flags.is_far(first) else not torch.equal(first, second)
+    if isinstance(first, list) and isinstance(second, list):
+        return differ(first, second)
+    return not (isinstance(first, _BY_VALUE) and isinstance(second, _BY_VALUE) and first == second)
 
 
 class _Identity:
@@ -70,15 +76,24 @@ class Attributes:
         self._models = list(models)
         self._watch: Watch | None = None
         self._reading: Reading = []
+        self._far: dict[torch.device, list[Tensor]] = {}  # small tensors that are compared where they are
 
     def read(self) -> Reading:
-        """The same list as last time, if nothing has been touched."""
-        if self._watch is not None and not self._watch.changed():
-            return self._reading
-        watch, counted = Watch(), []
+        """Its first part is the same list as last time, if nothing has been touched."""
+        if self._watch is None or self._watch.changed():
+            self._read_anew()
+        return [self._reading, *(torch.cat(list(map(_bytes, tensors))) for tensors in self._far.values())]
+
+    def _read_anew(self) -> None:
+        watch, counted, far = Watch(), [], defaultdict(list)
 
         def read_tensor(tensor: Tensor, is_weight: bool) -> Reading:
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta:
+                most = _MOST_IN_A_SCALE if is_weight else _MOST_IN_A_READ_BUFFER
+                if flags.is_far(tensor) and 0 < tensor.numel() <= most:
+                    watch.add_measure(_layout, tensor)
+                    far[tensor.device].append(tensor)
+                    return [_layout(tensor)]
                 if tensor.numel() <= _MOST_IN_A_SCALE:
                     watch.add_measure(Tensor.tolist, tensor)
                     return tensor.flatten().tolist()
@@ -91,8 +106,7 @@ class Attributes:
 
         self._reading = _read(self._models, watch, read_tensor) + _torch.write_counts(counted)
         watch.add_measure(_torch.write_counts, counted)
-        self._watch = watch
-        return self._reading
+        self._far, self._watch = far, watch
 
 
 def _library_weights(value: Any) -> list[Tensor]:
@@ -101,6 +115,15 @@ def _library_weights(value: Any) -> list[Tensor]:
         return []
     parameters, buffers = ([each for each in own.values() if each is not None] for own in _torch.tensor_tables(value))
     return parameters + [each for each in buffers if each.numel() > _MOST_IN_A_READ_BUFFER]
+
+
+def _layout(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {tensor.shape} {tensor.device}"
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().flatten()
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
 def _values(tensor: Tensor) -> str:

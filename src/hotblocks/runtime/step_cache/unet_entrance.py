@@ -48,15 +48,19 @@ class UnetEntrance(Entrance):
 
 
 def _decide(turn: Turn, sample: Tensor) -> None:
-    is_first = turn.branch.probe is None
-    path = turn.branch.probe = turn.branch.probe or _Path(sample, sample)
-    moved, progress, size = l1_norms(sample - path.latest, sample - path.origin, sample)
+    path = turn.branch.probe
+    norms = path and turn.read(*l1_norms(sample - path.latest, sample - path.origin, sample))
+    if not norms:
+        turn.branch.probe, turn.time = _Path(sample, sample), 0.0
+        turn.decide(None)
+        return
+    moved, progress, size = norms
     # By the element, so that half precision can hold a value over a length.
     path.latest, path.length = sample, path.length + moved / sample.numel()
     change = (path.length - path.length_when_computed) * sample.numel()
     # Early on, the input hardly changes, but what it has gained of the picture does. Late, it is the other way round.
     relative = change and sum(change / each if each else float("inf") for each in (progress, size))
-    turn.decide(None if is_first else lambda: (relative, _SCALE))
+    turn.decide((relative, _SCALE))
     turn.time = path.length
     if not turn.skips:
         path.length_when_computed = path.length

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hotblocks._torch import pytree
 from hotblocks.compiler.values import SCALARS
 from hotblocks.runtime.forwards import Envelope
+from hotblocks.runtime.step_cache import flags
 from hotblocks.runtime.step_cache.cache import StepCache, Turn, l1_norms
 from hotblocks.runtime.step_cache.history import History
 
@@ -72,7 +73,7 @@ class Walk:
     """One call's way through a stack of blocks."""
 
     def __init__(self, turn: Turn, count: int) -> None:
-        self._turn, self._policy = turn, turn.cache.policy
+        self._turn, self._policy, self._count = turn, turn.cache.policy, count
         self._known: _Route | None = turn.branch.memory
         self._route = _Route(probe=self._known and self._known.probe)
         self._first, self._last = self._count_always_run()
@@ -111,7 +112,7 @@ class Walk:
         if turn.skips:
             if not is_as_before:
                 return False
-            is_finite = all(value.isfinite().all() for value in _values(pytree.tree_leaves(result)))
+            is_finite = all(flags.read(*(value.isfinite().all() for value in _values(pytree.tree_leaves(result)))))
             if turn.cache.total([float(not is_finite)])[0]:
                 turn.cache.turn_off(
                     "a skipped step gave a result that is not finite. The model uses its blocks' outputs beside "
@@ -136,8 +137,12 @@ class Walk:
 
     def _decide(self, probe: Tensor) -> None:
         turn, last = self._turn, self._turn.branch.probe
-        is_comparable = last is not None and last.shape == probe.shape
-        turn.decide((lambda: l1_norms(probe - last, last)) if is_comparable else None)
+        measures = None
+        if turn.may_skip and last is not None and last.shape == probe.shape:
+            measures = turn.read(*l1_norms(probe - last, last))
+            if measures is None:  # The way is learnt anew.
+                self._known, self._has_strayed, self._end = None, False, self._count - self._last
+        turn.decide(measures)
         if not turn.skips:
             turn.branch.probe = probe
 
