@@ -3,6 +3,7 @@
 import ast
 import functools
 import gc
+import importlib.util
 import inspect
 import logging
 import re
@@ -469,6 +470,15 @@ def test_guards_on_sizes_can_be_collected_and_evaluated():
     assert (_torch.reads_tensor_values(graph), _torch.reads_tensor_values(traced(3))) == (True, False)
 
 
+def test_a_traced_size_is_read_without_a_guard():
+    sizes = ({0: torch.export.Dim.AUTO},)
+    graph = torch.export.export(Selecting(), (ones(6),), dynamic_shapes=sizes, strict=False).graph_module
+    [given], [found] = _torch.fake_inputs(graph), graph.graph.output_node().all_input_nodes
+    guards = _torch.size_guards([given])
+    assert [_torch.traced_size(size) for size in (3, given.shape[0], found.meta["val"].shape[0])] == [3, 6, 1]
+    assert _torch.size_guards([given]) == guards
+
+
 # Inductor. Real builds take half a minute each, and are made by the tests marked `codegen`.
 
 
@@ -522,6 +532,36 @@ def test_inductors_entry_points_take_what_they_are_given(monkeypatch, tmp_path):
     with pytest.raises(RuntimeError, match=r"absent\.so"):
         _torch.aoti_load(tmp_path / "absent.so")
     assert callable(torch._C._aoti.AOTIModelContainerRunnerCpu.run)
+
+
+@contract("_precompile_config")
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_triton_kernels_can_be_found_saved_and_loaded(tmp_path):
+    """With no device, an autotuner can only be looked at. tests/cuda stores real ones."""
+    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    source = f"from {CachingAutotuner.__module__} import CachingAutotuner as Kind\nkernel = same = object.__new__(Kind)"
+    with _torch.loaded_triton_kernels() as found:
+        module = PyCodeCache.load(source, extra=str(tmp_path))
+    assert found == [module.kernel]
+    _torch.save_triton_kernels([], tmp_path / "kernels")
+    _torch.load_triton_kernels(tmp_path / "kernels")
+    inspect.signature(CachingAutotuner._precompile_config).bind(None, "config")
+    attributes = {"launchers", "compile_results", "device_props", "filename", "inductor_meta", "save_cache_hook"}
+    assert attributes | {"coordesc_tuner"} <= set(CachingAutotuner.__init__.__code__.co_names)
+    assert callable(CachingAutotuner.is_statically_launchable)
+
+
+@contract("_cuda_endAllocateToPool _cuda_releasePool")
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no CUDA build")
+def test_a_failed_capture_is_ended_as_a_memory_pool_is(monkeypatch):
+    calls = []
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+        assert re.search(rf"{name}\(device_index, \S*pool\.id\)", inspect.getsource(torch.cuda.use_mem_pool))
+        monkeypatch.setattr(torch._C, name, lambda *given, name=name: calls.append((name, *given)))
+    _torch.abandon_capture(torch.device("cuda", 1), (0, 2))
+    assert calls == [("_cuda_endAllocateToPool", 1, (0, 2)), ("_cuda_releasePool", 1, (0, 2))]
 
 
 @contract("_dynamo")
