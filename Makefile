@@ -25,7 +25,7 @@ demo: $(SETUP)
 # The models are too small to use a second thread, so the cores go to processes.
 # Many tests start Python, which is quicker with its bytecode kept. tests/conftest.py puts the longest files first.
 PYTEST := -m pytest -n logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-ON_STAND_IN := PYTHONPATH=$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m stand_in_gpu
+ON_STAND_IN := PYTHONPATH=$(CURDIR)/tests/support$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m stand_in_gpu
 test test-all: export OMP_NUM_THREADS := 1
 test test-all: export PYTHONDONTWRITEBYTECODE :=
 test: ONLY := and not slow
@@ -35,11 +35,11 @@ test test-all: $(SETUP)
 
 # Checks every model with real code generation, and rewrites the table in docs/models.md.
 models: $(SETUP)
-	PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m every_model --jobs 2
+	PYTHONPATH=tests/support:$$PYTHONPATH $(PYTHON) -m every_model --jobs 2
 
 # Runs every pair of features, and rewrites the table in docs/together.md.
 matrix: $(SETUP)
-	OMP_NUM_THREADS=1 PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m together
+	OMP_NUM_THREADS=1 PYTHONPATH=tests/support:$$PYTHONPATH $(PYTHON) -m together
 
 # Counts a step's launches, waits and copies on the stand-in GPU, beside the peers. PARTS picks workloads.
 counts: $(SETUP)
@@ -49,6 +49,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()" --no-cache
 
 $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)
@@ -76,7 +77,7 @@ TEST_PARTS := cuda_graphs pipelines streaming budgets adapters training training
 gpu-test: PARTS ?= $(TEST_PARTS)
 gpu-test: $(SETUP)
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no CUDA device.')"
-	status=0; for part in $(PARTS); do $(PYTHON) -m pytest -m gpu tests/test_$$part.py || status=1; done; exit $$status
+	status=0; for part in $(PARTS); do $(PYTHON) -m pytest -m gpu tests/*/test_$$part.py || status=1; done; exit $$status
 
 # A part is one workload against one peer. Whole-model compile time grows with depth, so the transformers are shortened.
 PEERS := compile compile-reduce-overhead compile-max-autotune repeated-blocks
@@ -135,7 +136,7 @@ $(addprefix stand-in/,$(TEST_PARTS)): stand-in/%:
 	$(MAKE_ON_STAND_IN) gpu-test PARTS=$*
 
 # No time means anything there, so each kernel is built once and unoptimised, and no matrix product is tuned.
-MAKE_ON_STAND_IN = PYTHONPATH=$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH} DISABLE_PTXAS_OPT=1 \
+MAKE_ON_STAND_IN = PYTHONPATH=$(CURDIR)/tests/support$${PYTHONPATH:+:$$PYTHONPATH} DISABLE_PTXAS_OPT=1 \
 	TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS=ATEN TORCHINDUCTOR_MAX_AUTOTUNE_CONV_BACKENDS=ATEN \
 	TRITON_CACHE_MANAGER=triton.runtime.cache:RemoteCacheManager \
 	TRITON_REMOTE_CACHE_BACKEND=stand_in_gpu.shared_kernels:SharedKernels \

@@ -18,7 +18,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 NEED_ENGINES = {"test_backends", "test_bench_engines", "test_export", "test_export_folders"}
-STARTUP = Path(__file__).parent / "startup"
+STARTUP = Path(__file__).parent / "support" / "startup"
 # These start first, so that no worker is left with one of them while the others have finished.
 LONGEST = ["test_every_model", "test_bench_training", "test_pipelines", "test_parallel", "test_main_job"]
 

@@ -8,10 +8,10 @@ from hotblocks.errors import HotblocksError, HotblocksWarning
 if TYPE_CHECKING:
     from hotblocks.api import load, optimize, report, restore
     from hotblocks.bundles.folder import Bundle
-    from hotblocks.diagnose.explaining import Explanation, explain
     from hotblocks.diagnose.inspecting import inspect
     from hotblocks.exporting import export
-    from hotblocks.runtime.report import Report
+    from hotblocks.failures.explaining import Explanation, explain
+    from hotblocks.reports import Report
 
 __all__ = [
     "Bundle",
@@ -31,8 +31,8 @@ __all__ = [
 _OUTSIDE_API = {
     "Bundle": "bundles.folder",
     "export": "exporting",
-    "Explanation": "diagnose.explaining",
-    "explain": "diagnose.explaining",
+    "Explanation": "failures.explaining",
+    "explain": "failures.explaining",
     "inspect": "diagnose.inspecting",
 }
 

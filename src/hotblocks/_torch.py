@@ -179,13 +179,18 @@ def unwrap_compiled(module: nn.Module) -> nn.Module:
     return module
 
 
+def has_compiled_forward(module: nn.Module) -> bool:
+    """Whether its `forward` is what `torch.compile` returned."""
+    forward = vars(module).get("forward")
+    # functools.wraps copies attributes, so a hook round a compiled function carries its marks too.
+    return getattr(forward, "_torchdynamo_wrapper_id", None) == id(forward)
+
+
 def undo_compile_in_place(module: nn.Module) -> bool:
     """Undo `module.compile()` and `module.forward = torch.compile(module.forward)`. True if there was either."""
     undone = vars(module).pop("_compiled_call_impl", None) is not None
-    forward = vars(module).get("forward")
-    # functools.wraps copies attributes, so a hook round a compiled function carries its marks too.
-    if getattr(forward, "_torchdynamo_wrapper_id", None) == id(forward):
-        vars(module)["forward"] = vars(forward)["_torchdynamo_orig_callable"]
+    if has_compiled_forward(module):
+        vars(module)["forward"] = vars(module.forward)["_torchdynamo_orig_callable"]
         return True
     return undone
 
@@ -282,7 +287,7 @@ def fake_inputs(graph: fx.GraphModule) -> list[Tensor]:
 
 def traced_size(size: int | torch.SymInt) -> int:
     """What a size was while tracing, or 1 if it depends on values. Asking adds no guard."""
-    return size if isinstance(size, int) else size.node.hint or 1
+    return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
 def size_guards(inputs: Sequence[Tensor]) -> str:

@@ -6,29 +6,20 @@ import os
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
-from torch import nn
-
-from hotblocks import attention, lora_files, quantize, survey
-from hotblocks.bundles import applying as bundles
-from hotblocks.byte_sizes import format_size
-from hotblocks.errors import HotblocksError
+from hotblocks import quantize
 from hotblocks.loading import Checkpoint, load_model, load_pipeline, open_checkpoint
-from hotblocks.options import Options
-from hotblocks.parallel import applying as parallel
-from hotblocks.placement import Placement, choose_placement
-from hotblocks.plan import Picture, Plan, capacity
-from hotblocks.reporting import plan_of, report
-from hotblocks.runtime import offload_hooks
-from hotblocks.runtime.budget import Budget
-from hotblocks.runtime.install import uninstall
-from hotblocks.runtime.report import Report
-from hotblocks.survey import components_of
-from hotblocks.weights import housing
-from hotblocks.weights.streamed import StreamedTensor
-from hotblocks.wiring import apply, pagers_of
+from hotblocks.memory.activations import Picture
+from hotblocks.memory.offload import has_streamed_weights
+from hotblocks.model.components import Description, denoisers_of, describe
+from hotblocks.options import MemoryLimit, Options
+from hotblocks.parallel import install as parallel
+from hotblocks.reports import Report
+from hotblocks.setup.placement import Placement
+from hotblocks.setup.reporting import plan_of, report
+from hotblocks.setup.resolve import Setup, placement_for_loading, resolve
+from hotblocks.setup.runtime import Runtime
 
-__all__ = ["Report", "load", "load_checkpoint", "optimize", "plan_checkpoint", "plan_of", "report", "restore"]
+__all__ = ["Report", "load", "load_checkpoint", "optimize", "plan_of", "report", "resolve_checkpoint", "restore"]
 
 Model = TypeVar("Model")
 
@@ -41,35 +32,8 @@ def optimize(model: Model, **options: Any) -> Model:
     `attention`, `step_cache` and `quantize`. With none, it keeps device and dtype, and does nothing lossy.
     """
     chosen = Options.from_keywords(options)
-    components, notes = components_of(model), []
-    pager = next(iter(pagers_of(components)), None)
-    name_in_pipeline = pager.name_among_others(model) if pager and chosen.memory is None else None
-    if chosen.bundle is not None and name_in_pipeline and pager and pager.plan and pager.plan.streams:
-        raise HotblocksError(f"{bundles.NO_BUDGET} Restore the pipeline that {name_in_pipeline} streams in first.")
-    if chosen.memory is None and not name_in_pipeline and any(map(housing.has_streamed_weights, components.values())):
-        chosen = replace(chosen, memory="auto")  # Reading it all in might take more memory than there is.
-        notes += ['No `memory` was given for a model that streams, so it is now "auto".'] if pager else []
-    hooked_device = None
-    if chosen.memory is not None:
-        offload_hooks.refuse(components, accelerate_too=False)
-        hooked_device = offload_hooks.execution_device(components.values())
-    # A bare module does not show whether it works on pixels, so it is taken at its word when asked for "auto".
-    has_vae = isinstance(model, nn.Module) or any(map(survey.is_autoencoder, components.values()))
-    current = survey.main_weight(components).device
-    device, dtype = chosen.device or hooked_device, chosen.dtype
-    if "auto" in (device, dtype):  # A bundle or an engine narrows the choice.
-        own_dtype = quantize.compute_dtype(components)
-        suited, why = bundles.suited(replace(chosen, device=device or current, dtype=dtype or own_dtype))
-        device, dtype, notes = device and suited.device, dtype and suited.dtype, notes + why
-    placement = choose_placement(device, dtype, current=current, has_vae=has_vae)
-    placement = parallel.placed(placement, chosen, current)
-    if hooked_device is not None:
-        notes.append("Removed accelerate's offloading hooks, since `memory` takes their place.")
-    placement = replace(placement, notes=(*placement.notes, *notes))
-    model = apply(model, chosen, placement, Picture(), take_over_hooks=hooked_device is not None)
-    if pager and name_in_pipeline:
-        pager.rejoin(name_in_pipeline, *components.values())
-    return model
+    setup = resolve(describe(model), chosen)  # makes every refusal, and changes nothing
+    return Runtime.of(model, setup).apply(model, setup)
 
 
 def load(
@@ -84,63 +48,39 @@ def load(
     `device`, `dtype` and `memory` default to "auto". `config_from` is a folder or hub id with what a single file lacks.
     """
     chosen = Options.from_keywords(options)
-    _placement_for_loading(chosen, has_vae=True)  # a typo fails before the download
+    placement_for_loading(chosen, has_vae=True)  # a typo fails before the download
     if chosen.parallel == "context":
-        parallel.check_checkpoint(open_checkpoint(model, revision, headers_only=True, config_from=config_from), chosen)
+        headers = open_checkpoint(model, revision, headers_only=True, config_from=config_from)
+        parallel.check_classes({name: stored.model_class for name, stored in headers.models.items()}, chosen)
     return load_checkpoint(open_checkpoint(model, revision, config_from=config_from), chosen)
-
-
-def load_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture | None = None) -> Any:
-    placement = _placement_for_loading(options, has_vae=checkpoint.has_vae)
-    pipe = load_pipeline(checkpoint, placement.dtype)
-    whole = [name for name, component in components_of(pipe).items() if not housing.has_streamed_weights(component)]
-    notes = [f"{name} was loaded whole, since its class or its quantisation needs its own loader." for name in whole]
-    for name, denoiser in survey.denoisers(components_of(pipe)).items():
-        quantize.take_over_loaded(name, denoiser, placement.dtype)
-    placement = replace(placement, dtype=None, notes=(*placement.notes, *notes))
-    return apply(pipe, replace(options, memory=options.memory or "auto"), placement, picture or Picture())
-
-
-def plan_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture | None = None) -> Plan:
-    """The plan that `load_checkpoint` would carry out, from the configs and the files' headers."""
-    placement = _placement_for_loading(options, has_vae=checkpoint.has_vae)
-    assert placement.device is not None and placement.dtype is not None
-    components = {name: load_model(stored, placement.dtype) for name, stored in checkpoint.models.items()}
-    picture = (picture or Picture()).or_defaults(checkpoint.pipeline_class)
-    budget = Budget(options.memory or "auto", picture, caches_steps=options.step_cache is not None)
-    for name, denoiser in survey.denoisers(components).items():
-        quantize.take_over_loaded(name, denoiser, placement.dtype)
-    quantize.check(survey.denoisers(components), options, placement.device)
-    return budget.plan(components, placement.device, quantized=options.quantize)
 
 
 def restore(model: Model) -> Model:
     """Make it plain eager PyTorch again, with all its weights in memory. Device, dtype and quantising stay."""
-    components = components_of(model)
-    for pager in pagers_of(components):
-        pager.release()
-    weights = (weight for component in components.values() for weight in component.parameters())
-    if absent := [weight for weight in weights if isinstance(weight, StreamedTensor)]:
-        needed, (free, _) = sum(weight.nbytes for weight in absent), capacity.free_and_total(absent[0].device)
-        if needed > free:
-            raise HotblocksError(
-                f"Restoring needs {format_size(needed)} on {absent[0].device} for the streamed weights, and "
-                f"{format_size(free)} is free. To run eager and stream, use optimize(..., memory=..., compile=False)."
-            )
-    for component in components.values():
-        housing.move_in(component)
-        parallel.uninstall(component)
-        attention.uninstall(component)
-        uninstall(component)
-    lora_files.uninstall(model)
+    Runtime.restore(model)
     return model
 
 
-def _placement_for_loading(options: Options, *, has_vae: bool) -> Placement:
-    suited, notes = bundles.suited(options)
-    cpu = torch.device("cpu")
-    placement = choose_placement(suited.device or "auto", suited.dtype or "auto", current=cpu, has_vae=has_vae)
-    assert placement.device is not None and placement.dtype is not None
-    attention.check_kernel(options.attention, placement.device, placement.dtype)
-    quantize.check_options(options, placement.device)
-    return parallel.placed(replace(placement, notes=(*placement.notes, *notes)), options, cpu)
+def load_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture | None = None) -> Any:
+    placement = placement_for_loading(options, has_vae=checkpoint.has_vae)
+    pipe = load_pipeline(checkpoint, placement.dtype)
+    setup = _resolve_loaded(describe(pipe), options, picture, placement)
+    return Runtime.of(pipe, setup).apply(pipe, setup)
+
+
+def resolve_checkpoint(checkpoint: Checkpoint, options: Options, picture: Picture | None = None) -> Setup:
+    """The setup that `load_checkpoint` would apply, from the configs and the files' headers."""
+    placement = placement_for_loading(options, has_vae=checkpoint.has_vae)
+    assert placement.dtype is not None
+    modules = {name: load_model(stored, placement.dtype) for name, stored in checkpoint.models.items()}
+    model = Description.of(modules, checkpoint.pipeline_class, has_weights=False)
+    return _resolve_loaded(model, options, picture, placement)
+
+
+def _resolve_loaded(model: Description, options: Options, picture: Picture | None, placement: Placement) -> Setup:
+    whole = [name for name, module in model.modules.items() if not has_streamed_weights(module)]
+    notes = [f"{name} was loaded whole, since its class or its quantisation needs its own loader." for name in whole]
+    for name, denoiser in denoisers_of(model.modules).items():
+        quantize.take_over_loaded(name, denoiser, placement.dtype)
+    options = replace(options, memory=options.memory or MemoryLimit())
+    return resolve(model, options, picture, replace(placement, notes=(*placement.notes, *notes)))

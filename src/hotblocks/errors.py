@@ -1,6 +1,8 @@
 """What hotblocks raises and warns."""
 
+import difflib
 import re
+from collections.abc import Iterable
 
 # torch's CPU and MPS allocators raise a plain RuntimeError, so only the text tells.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory", re.IGNORECASE)
@@ -24,6 +26,11 @@ class NeedsFixedNumbersError(Exception):
 
 class NeedsCaptureError(Exception):
     """A block that was taken for pure library code is not, so Dynamo has to trace it. The message says what it has."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that names the nearest of `known`. Empty if none is near."""
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(known), 1))
 
 
 def first_line(error: BaseException) -> str:

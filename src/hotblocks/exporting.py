@@ -9,19 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotblocks import survey
-from hotblocks.bundles.applying import check_engine, suited
 from hotblocks.bundles.folder import Bundle, check_destination
 from hotblocks.bundles.ranges import check_backend, parse_ranges
 from hotblocks.bundles.writing import check_exportable, write_bundle
 from hotblocks.compiler.backends import aoti
 from hotblocks.errors import HotblocksError
 from hotblocks.loading import Checkpoint, load_pipeline, open_checkpoint
+from hotblocks.memory import offload
+from hotblocks.model.components import components_of, denoisers_of, main_weight
 from hotblocks.options import Options
-from hotblocks.placement import choose_placement
-from hotblocks.survey import components_of
-from hotblocks.weights import housing
-from hotblocks.wiring import place
+from hotblocks.setup.placement import Placement, choose_placement, place
 
 Sizes = int | tuple[int, int] | str | None
 
@@ -59,26 +56,23 @@ def export(
         model = _loaded(model, revision, Options(device=device, dtype=dtype, backend=backend))
     else:
         components = components_of(model)
-        check_exportable(survey.denoisers(components))
-        weight = survey.main_weight(components)
-        placement = choose_placement(device, dtype, current=weight.device, has_vae=True)
+        check_exportable(denoisers_of(components))
+        weight = main_weight(components)
+        placement = choose_placement(Options(device, dtype, backend=backend), has_vae=True, current=weight.device)
         _check_can_build(backend, placement.device or weight.device, placement.dtype or weight.dtype)
         place(model, placement)
-    denoisers, example = survey.denoisers(components_of(model)), (tuple(args), dict(kwargs or {}))
+    denoisers, example = denoisers_of(components_of(model)), (tuple(args), dict(kwargs or {}))
     return write_bundle(
         model, denoisers, example, ranges, static=static, backend=backend, target=target, overwrite=overwrite
     )
 
 
 def _loaded(model: str | os.PathLike[str] | Checkpoint, revision: str | None, options: Options) -> Any:
-    if options.backend == "aoti" and options.device in (None, "auto"):
-        options = Options(device="cpu", dtype=options.dtype, backend="aoti")
-    options, _ = suited(options)
+    is_for_cpu = options.backend == "aoti" and options.device in (None, "auto")
+    asked = Options("cpu" if is_for_cpu else options.device or "auto", options.dtype or "auto", backend=options.backend)
 
-    def placement(*, has_vae: bool) -> Any:
-        chosen = choose_placement(
-            options.device or "auto", options.dtype or "auto", current=torch.device("cpu"), has_vae=has_vae
-        )
+    def placement(*, has_vae: bool) -> Placement:
+        chosen = choose_placement(asked, has_vae=has_vae)
         _check_can_build(options.backend, chosen.device, chosen.dtype)
         return chosen
 
@@ -87,13 +81,12 @@ def _loaded(model: str | os.PathLike[str] | Checkpoint, revision: str | None, op
     chosen = placement(has_vae=checkpoint.has_vae)
     pipe = load_pipeline(checkpoint, chosen.dtype)
     for component in components_of(pipe).values():
-        housing.move_in(component)
-    check_exportable(survey.denoisers(components_of(pipe)))
+        offload.move_in(component)
+    check_exportable(denoisers_of(components_of(pipe)))
     return pipe.to(chosen.device)
 
 
 def _check_can_build(backend: str, device: Any, dtype: torch.dtype | None) -> None:
-    check_engine(backend, device)
     if backend == "aoti" and (
         reason := 'it is for a CPU. Use device="cpu"' if device.type != "cpu" else aoti.why_unusable(device)
     ):

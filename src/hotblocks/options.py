@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from hotblocks.byte_sizes import parse_size
-from hotblocks.errors import HotblocksError
+from hotblocks.errors import HotblocksError, did_you_mean
 from hotblocks.launch import check_is_rank
 from hotblocks.step_cache_settings import StepCacheSettings
 
@@ -22,6 +22,8 @@ SHAPES = ("auto", "dynamic", "static")
 BACKENDS = ("auto", "aoti", "inductor", "onnx", "openvino", "tensorrt", "eager")
 PARALLEL = ("context", "data")
 QUANTIZE = ("int8", "fp8", "int4")
+ENGINE_NAMES = ("onnx", "openvino", "tensorrt")  # the back ends that keep their own copy of the weights
+_WHOLE = 10**24
 
 
 def _option(default: Any, description: str, *, choices: tuple[str, ...] = (), switch: bool = False) -> Any:
@@ -29,11 +31,34 @@ def _option(default: Any, description: str, *, choices: tuple[str, ...] = (), sw
 
 
 @dataclass(frozen=True)
+class MemoryLimit:
+    """The `memory` option. With no field set, it is "auto"."""
+
+    size: int | None = None  # in bytes
+    share: Fraction | None = None  # of the device's memory
+    by_hand: Callable[..., Any] | None = None  # from a component's name and module to its `plans.Manual`
+
+    @classmethod
+    def parse(cls, given: Any) -> MemoryLimit:
+        if isinstance(given, cls):
+            return given
+        if callable(given):  # as the command line's layerwise flags give
+            return cls(by_hand=given)
+        if (text := str(given).strip().lower()) == "auto":
+            return cls()
+        size = parse_size(given, whole=_WHOLE)
+        return cls(share=Fraction(size, _WHOLE)) if text.endswith("%") else cls(size=size)
+
+    @property
+    def is_auto(self) -> bool:
+        return self.size is None and self.share is None and self.by_hand is None
+
+
+@dataclass(frozen=True)
 class Options:
     device: str | torch.device | None = _option(None, "Where to compute: auto, cpu, cuda, cuda:1, mps.")
     dtype: str | torch.dtype | None = _option(None, "The weights' precision: auto, fp32, bf16 or fp16.")
-    # The command line's layerwise flags give a function from a component's name and module to its `plan.Manual`.
-    memory: str | int | Callable[..., Any] | None = _option(
+    memory: MemoryLimit | None = _option(
         None, "The most that weights may take on the device: auto, 8GiB, 50%. The rest is streamed."
     )
     mode: str = _option("default", "As torch.compile's mode.", choices=MODES)
@@ -54,12 +79,17 @@ class Options:
     )
     quantize: str | None = _option(None, "Keep the denoiser's weights in fewer bits. Lossy.", choices=QUANTIZE)
 
+    @property
+    def has_fixed_memory(self) -> bool:
+        """Whether the user has set a budget, rather than left `memory` out or at "auto"."""
+        return self.memory is not None and not self.memory.is_auto
+
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Options:
         """Check what a user passed. None means the default, as it does for torch.compile's `mode`."""
         definitions = {definition.name: definition.metadata for definition in fields(cls)}
         for name in keywords.keys() - definitions.keys():
-            guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, definitions, 1))
+            guess = did_you_mean(name, definitions)
             raise HotblocksError(f"There is no option {name!r}.{guess} The options are {', '.join(definitions)}.")
         given = {name: value for name, value in keywords.items() if value is not None}
         for name, value in given.items():
@@ -69,18 +99,22 @@ class Options:
                 raise HotblocksError(f"{name} cannot be {value!r}. Use True or False.")
         if not isinstance(given.get("bundle", ""), str | os.PathLike):
             raise HotblocksError(f"bundle cannot be a {type(given['bundle']).__name__}. Give the path of its folder.")
-        memory = given.get("memory")
-        if isinstance(memory, str) and memory.strip().lower() == "auto":
-            given["memory"] = "auto"
-        elif memory is not None and not callable(memory):
-            parse_size(memory, whole=0)
+        if "memory" in given:
+            given["memory"] = MemoryLimit.parse(given["memory"])
         if "attention" in given:
-            from hotblocks.attention import check_name
-
-            given["attention"] = str(getattr(given["attention"], "value", given["attention"]))  # of diffusers' enum
-            check_name(given["attention"])
+            given["attention"] = _attention_name(given["attention"])
         if "step_cache" in given:
             given["step_cache"] = StepCacheSettings.parse(given["step_cache"])
         if "parallel" in given:
             check_is_rank(given["parallel"])
         return cls(**given)
+
+
+def _attention_name(given: Any) -> str:
+    from diffusers.models.attention_dispatch import AttentionBackendName  # slow to import
+
+    name, names = str(getattr(given, "value", given)), ["auto", *(each.value for each in AttentionBackendName)]
+    if name not in names:
+        guess = did_you_mean(name.lower(), names)
+        raise HotblocksError(f"attention cannot be {name!r}.{guess} Use one of {', '.join(names)}.")
+    return name

@@ -13,9 +13,8 @@ from torch import nn
 from toy_models import Stack, tokens
 
 import hotblocks
-from hotblocks.plan import capacity
-from hotblocks.survey import components_of
-from hotblocks.weights import uploads
+from hotblocks.memory import capacity, uploads
+from hotblocks.model.components import components_of
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.usefixtures("no_grad")]
 
@@ -54,7 +53,7 @@ def test_a_host_that_pins_little_still_streams(monkeypatch, blocks):
     model, x = hotblocks.optimize(Stack(depth=9).cuda(), memory=f"{2 * block}B", compile=False), tokens().cuda()
     pin_only(monkeypatch, blocks * block)
     with counted() as found:
-        model(x), model(x), hotblocks.wiring.pagers_of({"": model})[0].release()
+        model(x), model(x), hotblocks.setup.runtime.pagers_of({"": model})[0].release()
     used, unused = ("pinned_copies", "pageable_copies")[:: 1 if blocks else -1]
     assert found[used] >= 18 and not found[unused]
     assert "could not be pinned" in notes(model) and ("pageable" in notes(model)) == (not blocks)

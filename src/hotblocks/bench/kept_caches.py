@@ -12,8 +12,8 @@ from pathlib import Path
 from hotblocks.bench.case import Case
 from hotblocks.bench.machine import describe_machine
 from hotblocks.bench.peers import OURS
-from hotblocks.compiler import permissions
 from hotblocks.compiler.software import software
+from hotblocks.compiler.store import permissions
 from hotblocks.errors import HotblocksError, first_line
 
 _FILLED = "filled"

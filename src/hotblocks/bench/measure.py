@@ -11,7 +11,6 @@ import torch
 
 from hotblocks.bench.capacity import release_memory
 from hotblocks.bench.case import Case
-from hotblocks.bench.crew import Crew, Say, Workers
 from hotblocks.bench.flops import MatmulRate
 from hotblocks.bench.kept_caches import KeptCaches
 from hotblocks.bench.machine import describe_machine
@@ -23,10 +22,11 @@ from hotblocks.bench.step import Output
 from hotblocks.bench.subject import prepare
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
+from hotblocks.bench.worker_pool import Crew, Say, Workers
 from hotblocks.compiler.backends import ENGINES
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import HotblocksError
-from hotblocks.placement import choose_device, choose_dtype
+from hotblocks.setup.placement import choose_device, choose_dtype
 
 _EARLIER = "eager's earlier step"
 

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from hotblocks import api
 from hotblocks.bench.step import Step
-from hotblocks.runtime.forwards import own_forward, stand_in_of
-from hotblocks.runtime.runner import Runner
+from hotblocks.model.chain import executor_of, own_forward
+from hotblocks.runtime.executor import BlockExecutor
 
 _TRANSFORMER: dict[str, Any] = {
     "in_channels": 16,
@@ -92,9 +92,9 @@ def measure(subject: Subject, calls: int = 100) -> Cost:
     api.optimize(subject.model.eval(), backend="eager", strict=True)
     with subject.block.register_forward_pre_hook(lambda _, *arguments: given.extend(arguments), with_kwargs=True):
         subject.step.run(subject.model)
-    (args, kwargs), runner = given, stand_in_of(subject.block)
-    assert isinstance(runner, Runner)
-    (obtained,) = runner.session.library.obtained
+    (args, kwargs), executor = given, executor_of(subject.block)
+    assert isinstance(executor, BlockExecutor)
+    (obtained,) = executor.state.graphs.obtained
     timed = vars(obtained.graph)["run"] = _TimedRun(obtained.graph.run)
 
     def median(function: Callable[..., Any], count: int) -> float:
@@ -105,9 +105,9 @@ def measure(subject: Subject, calls: int = 100) -> Cost:
 
         return 1e6 * statistics.median(once() for _ in range(count))
 
-    with_graph, eager = median(runner, calls), median(own_forward(subject.block), calls)
+    with_graph, eager = median(subject.block.forward, calls), median(own_forward(subject.block), calls)
     timed.is_skipped = True
-    return Cost(median(runner, 10 * calls), with_graph, eager)
+    return Cost(median(subject.block.forward, 10 * calls), with_graph, eager)
 
 
 def main() -> None:

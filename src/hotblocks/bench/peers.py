@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 import hotblocks
-from hotblocks import _torch, survey
+from hotblocks import _torch
 from hotblocks.bench import by_hand
 from hotblocks.bench.case import Case
 from hotblocks.bench.training import distribute
 from hotblocks.compiler import backends
 from hotblocks.errors import HotblocksError
+from hotblocks.model.regions import find_regions, is_convolutional
 
 BASELINE, OURS = "eager", "hotblocks"
 
@@ -63,7 +64,7 @@ def _kind(device: str) -> str:
 
 def _best_layout(model: Any) -> Any:
     """Channels-last for a convolutional model, as diffusers' guide to torch.compile advises."""
-    if survey.is_convolutional(model) and not any(parameter.ndim == 5 for parameter in model.parameters()):
+    if is_convolutional(model) and not any(parameter.ndim == 5 for parameter in model.parameters()):
         model.to(memory_format=torch.channels_last)
     return model
 
@@ -110,7 +111,7 @@ def _optimize_with_lora(model: Any, case: Case) -> Callable[..., Any]:
     """On every linear layer of every block. Its second factor is zero, so the output can be compared with eager's."""
     import peft
 
-    inside = {layer for region in survey.find_regions(model) for layer in region.module.modules()}
+    inside = {layer for region in find_regions(model) for layer in region.module.modules()}
     paths = [path for path, layer in model.named_modules() if layer in inside and isinstance(layer, torch.nn.Linear)]
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="|".join(map(re.escape, paths))), model)
     return _optimize(model.eval(), case)

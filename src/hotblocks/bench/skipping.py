@@ -19,13 +19,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotblocks import api, survey
+from hotblocks import api
 from hotblocks.accuracy import matches_eager, relative_rmse
 from hotblocks.bench.case import Case
 from hotblocks.bench.step import Step, flatten
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.errors import HotblocksError
-from hotblocks.placement import choose_device
+from hotblocks.model.regions import find_regions
+from hotblocks.setup.placement import choose_device
 
 STEPS, INTERVAL, THRESHOLD = 6, 3, 0.3
 Picture = Callable[[], AbstractContextManager[Any]]  # what a pipeline does round its steps
@@ -91,7 +92,7 @@ def _draw(model: Any, picture: Picture, steps: list[Step]) -> Tensor:
 def _eager_counterpart(case: Case, peer: str, steps: list[Step]) -> tuple[Tensor, str]:
     """Its outputs, and a mark for each step in which its last block ran."""
     model, marks = WORKLOADS[case.model].build(case), []
-    last_block: Any = survey.find_regions(model)[-1].module
+    last_block: Any = find_regions(model)[-1].module
     picture = PEERS[peer](model, False)
     _draw(model, picture, steps)  # as in the timed rounds, which come after a first picture
     model.register_forward_pre_hook(lambda *_: marks.append("."))

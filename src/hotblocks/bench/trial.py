@@ -59,14 +59,14 @@ class Trial:
         # torch.compile records its CUDA graphs in the second call, and first replays them in the third.
         # DDP settles its buckets in the second.
         seconds = min(self._time(1) for _ in range(1 if self._device.type == "cpu" else 3))
-        self._repeats = ranks.agree_on(math.ceil(SHORTEST_TURN_SECONDS / seconds), self._device)
+        self._recent_calls = ranks.agree_on(math.ceil(SHORTEST_TURN_SECONDS / seconds), self._device)
         self._memory.reset()
         return {}
 
     def step(self) -> dict[str, Any]:
-        if self._repeats > 1:
+        if self._recent_calls > 1:
             self._time(1)  # waking threads and refilling caches would show in so short a step
-        seconds = self._time(self._repeats)
+        seconds = self._time(self._recent_calls)
         answer = {"seconds": seconds, "peak_bytes": self._memory.read(), "memory_method": self._memory.method}
         if self._learner and self._subject.case.ddp:
             answer["ddp_buckets"] = self._learner.count_buckets()

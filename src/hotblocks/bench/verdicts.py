@@ -9,13 +9,13 @@ import torch
 
 from hotblocks.accuracy import matches_eager
 from hotblocks.bench.capacity import release_memory
-from hotblocks.bench.crew import Say
 from hotblocks.bench.peers import BASELINE
 from hotblocks.bench.reference import reference_gradients, reference_output
 from hotblocks.bench.results import Samples
 from hotblocks.bench.step import Output
 from hotblocks.bench.subject import Subject
 from hotblocks.bench.training import LOSS
+from hotblocks.bench.worker_pool import Say
 from hotblocks.errors import first_line
 
 # Gradients are scaled up to this RMS, or zeros could pass the rule's absolute tolerance. More would fail sound code:

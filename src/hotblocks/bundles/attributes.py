@@ -21,10 +21,10 @@ import torch
 from torch import Tensor, nn
 
 from hotblocks import _torch
-from hotblocks.compiler.block import is_plain
-from hotblocks.compiler.provenance import is_library, package_of
-from hotblocks.compiler.values import OUTSIDE
-from hotblocks.compiler.watch import Watch
+from hotblocks.compiler.snapshot.block import is_plain
+from hotblocks.compiler.snapshot.provenance import is_library, package_of
+from hotblocks.compiler.snapshot.values import OUTSIDE
+from hotblocks.compiler.snapshot.watch import Watch
 from hotblocks.dtypes import dtype_name
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, np.dtype)

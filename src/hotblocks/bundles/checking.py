@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hotblocks import survey
 from hotblocks.accuracy import matches_eager, relative_rmse
 from hotblocks.bundles.arguments import Arguments, call, mapped, tensors
 from hotblocks.bundles.identity import named_tensors
 from hotblocks.errors import CannotCompileError
+from hotblocks.model.components import main_weight
 
 
 def checked_error(got: Mapping[str, Tensor], eager: Mapping[str, Tensor], model: nn.Module, sample: Arguments) -> float:
@@ -35,7 +35,7 @@ def checked_error(got: Mapping[str, Tensor], eager: Mapping[str, Tensor], model:
 
 
 def _more_exactly(model: nn.Module, sample: Arguments) -> dict[str, Tensor]:
-    own = survey.main_weight({"": model}).dtype
+    own = main_weight({"": model}).dtype
     wider = torch.float32 if own.itemsize < 4 else torch.float64
     weights = {id(weight) for weight in named_tensors(model).values() if weight.is_floating_point()}
 

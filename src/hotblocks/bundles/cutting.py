@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotblocks import survey
 from hotblocks.bundles.arguments import Arguments, by_name, call, mapped, own_copy, tensors
 from hotblocks.bundles.form import Form, MisfitError, form_of
 from hotblocks.bundles.graphs import Inputs, write_graph
 from hotblocks.bundles.samples import Samples
 from hotblocks.compiler.backends import ENGINES
 from hotblocks.compiler.backends.engines import Axis
-from hotblocks.compiler.block import Block
+from hotblocks.compiler.snapshot.block import BlockSnapshot
 from hotblocks.errors import CannotCompileError
+from hotblocks.model.components import main_weight
+from hotblocks.model.pieces import streamed_regions
+from hotblocks.model.regions import count_weights
 
 
 @dataclass
@@ -37,9 +39,9 @@ class Subject:
 
     def __post_init__(self) -> None:
         """Runs it eager at the two samples, and sees how its layers are called."""
-        self.device = survey.main_weight({"": self.model}).device
-        self.blocks = {region.path: region.module for region in survey.streamed_regions(self.model) if region.path}
-        weightless = {path: layer for path, layer in self.model.named_children() if not survey.count_weights([layer])}
+        self.device = main_weight({"": self.model}).device
+        self.blocks = {region.path: region.module for region in streamed_regions(self.model) if region.path}
+        weightless = {path: layer for path, layer in self.model.named_children() if not count_weights([layer])}
         self.expected, self._layer_calls = [], []
         for arguments in (self.samples.small, self.samples.usual):
             with _listening(weightless | self.blocks) as calls:
@@ -74,7 +76,7 @@ class Subject:
         for (path, least), (_, within) in zip(small, usual, strict=True):
             block, calls = self.blocks[path], (least, within)
             form = form_of(block, calls, self.device, Form())
-            kind = Block(block, {}).key, replace(form)
+            kind = BlockSnapshot(block, {}).key, replace(form)
             facts = next((old for of, made, old in graphs if of == kind and self._fits(made, block, calls)), None)
             if facts is None:
                 folder = self._new_folder(block)
@@ -82,7 +84,7 @@ class Subject:
                     written = write_graph(block, form, calls, self.device, self.backend, self.root / folder)
                 graphs.append((kind, form, facts := {"folder": folder, "serves": [], **written}))
             facts["serves"] += [path] * (path not in facts["serves"])
-        share = survey.count_weights(self.blocks.values()) / max(survey.count_weights([self.model]), 1)
+        share = count_weights(self.blocks.values()) / max(count_weights([self.model]), 1)
         self.notes.append(f"{self.name}: its blocks hold {share:.0%} of the weights. The layers round them run eager.")
         return [facts for _, _, facts in graphs]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hotblocks.bundles import conditions
 from hotblocks.bundles.arguments import Arguments, call, leaves, parameters, tensors
 from hotblocks.compiler.call import as_real
-from hotblocks.compiler.values import SCALARS
+from hotblocks.compiler.snapshot.values import SCALARS
 from hotblocks.dtypes import dtype_name, dtype_named
 from hotblocks.errors import CannotCompileError
 

@@ -19,11 +19,11 @@ from hotblocks.bundles.form import Form, MisfitError
 from hotblocks.bundles.identity import named_tensors
 from hotblocks.compiler.backends import BACKENDS, ENGINES, tune
 from hotblocks.compiler.backends.engines import Axis, Interface, Weightless, program_of
-from hotblocks.compiler.block import Block
 from hotblocks.compiler.build import stage
 from hotblocks.compiler.call import Call, as_real
 from hotblocks.compiler.guards import collect_guards
 from hotblocks.compiler.rewrites import rewrite
+from hotblocks.compiler.snapshot.block import BlockSnapshot
 from hotblocks.compiler.tracing import trace
 from hotblocks.errors import CannotCompileError
 
@@ -57,7 +57,9 @@ def write_graph(
     flat = Flat(module, form, calls[1], device)
     free = [[at for at, size in enumerate(wanted["shape"]) if size is None] for wanted in form.inputs.values()]
     with stage("tracing"):
-        traced = trace(Block(flat, {}), Call(tuple(map(torch.empty_like, samples[1].values())), {}), symbolic=free)
+        traced = trace(
+            BlockSnapshot(flat, {}), Call(tuple(map(torch.empty_like, samples[1].values())), {}), symbolic=free
+        )
         rewrites = rewrite(traced.graph, backend)
     weights = named_tensors(flat.module)
     smallest = {name: as_real(tensor) for name, tensor in samples[0].items()}

@@ -21,14 +21,14 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks.bundles.attributes import Describer, fingerprint
 from hotblocks.compiler.binding import WeightWatch
-from hotblocks.compiler.block import is_plain
 from hotblocks.compiler.call import as_real
-from hotblocks.compiler.code import read_code
-from hotblocks.compiler.values import OUTSIDE
-from hotblocks.compiler.watch import Watch
+from hotblocks.compiler.snapshot.block import is_plain
+from hotblocks.compiler.snapshot.code import read_code
+from hotblocks.compiler.snapshot.values import OUTSIDE
+from hotblocks.compiler.snapshot.watch import Watch
 from hotblocks.dtypes import dtype_name
-from hotblocks.runtime.forwards import StandIn, own_forward
-from hotblocks.weights.streamed import StreamedTensor
+from hotblocks.memory.streamed import StreamedTensor
+from hotblocks.model.chain import Chain, own_forward
 
 _IDLE = {*OUTSIDE, "gradient_checkpointing", "lora_scale", "peft_config", "_chunk_size", "_chunk_dim"}
 _UNREAD = {*_IDLE, *_torch.MODULE_BOOKKEEPING, "_internal_dict", "_is_hf_initialized", "_original_forward"}
@@ -66,7 +66,7 @@ def obstacle(model: nn.Module, *, may_stream: bool = False) -> str | None:
             return f"{path} has a LoRA. Unload it, or export a model into which it was fused and then unloaded"
         if any(_torch.hook_tables(layer)):
             return f"a forward hook on {path} has to run at each call. Remove it"
-        if not isinstance(forward := layer.forward, StandIn) and forward != own_forward(layer):
+        if not isinstance(forward := layer.forward, Chain) and forward != own_forward(layer):
             return f"{path}.forward was replaced, as offloading and casting hooks do. Remove that hook"
     for name, weight in named_tensors(model).items():
         if not is_plain(weight) and not (may_stream and type(weight) is StreamedTensor):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotblocks import survey
 from hotblocks.bundles.arguments import Arguments, by_name, mapped, tensors
 from hotblocks.bundles.ranges import Range
 from hotblocks.errors import HotblocksError
+from hotblocks.model.components import main_weight
 
 Terms = dict[tuple[str, int], list[str]]  # for an argument's axis, the ranges that move it
 TEXT = "encoder_hidden_states"
@@ -32,7 +32,7 @@ class Samples:
 
 def placed(arguments: Arguments, model: nn.Module, *, cast: bool) -> Arguments:
     """Inputs follow the weights. Nothing else gives either a device or dtype, so a trace cannot meet two devices."""
-    weight = survey.main_weight({"": model})
+    weight = main_weight({"": model})
 
     def follow(name: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

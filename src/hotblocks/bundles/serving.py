@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotblocks import _torch, survey
+from hotblocks import _torch
 from hotblocks.bundles import identity, machine
 from hotblocks.bundles.arguments import Arguments, by_name, call, tensors, with_masks
 from hotblocks.bundles.folder import Bundle
@@ -22,13 +22,12 @@ from hotblocks.bundles.ranges import describe
 from hotblocks.bundles.vetting import Vetting
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError, HotblocksError, first_line, is_out_of_memory
-from hotblocks.placement import weights_to_cast
-from hotblocks.runtime import forwards
-from hotblocks.runtime.install import session_of
-from hotblocks.runtime.report import GraphRecord, summarise
-from hotblocks.runtime.session import Session
-from hotblocks.runtime.training import needs_gradients
-from hotblocks.weights.streamed import StreamedTensor
+from hotblocks.memory.streamed import StreamedTensor
+from hotblocks.model.casting import weights_to_cast
+from hotblocks.model.chain import CallKind, Executor, ForwardCall, Installation, attach, is_replaced
+from hotblocks.model.components import main_weight
+from hotblocks.reports import GraphRecord, summarise
+from hotblocks.runtime.state import ComponentState, state_of
 
 _FIX = "Undo that, export again, or leave the bundle out"
 
@@ -83,37 +82,38 @@ class Serving:
             return values.detach().to(dtype) if id(tensor) in cast else values
 
         with self._lock, self.bundle.reading():
-            if forwards.is_replaced(self.model):
+            if is_replaced(self.model):
                 raise self._replaced()
             self._refuse(identity.obstacle(self.model, may_stream=True) or self._difference_from_export(placed))
             self._refuse(self.aside if strict else None)
             self._load(device)
 
-    def install(self, session: Session) -> None:
+    def install(self, state: ComponentState) -> None:
         """Once it has been admitted and placed."""
-        self.place()
+        self.place(state.installation)
         self._sentries = self._new_sentries()
-        session.bundled = self._records
+        state.bundled = self._records
         if self.aside:
             self.stand_aside()
             return
-        for note in (f"{session.name} runs from the bundle {self.bundle.folder}.", *self._facts["notes"]):
-            session.note(note)
+        for note in (f"{state.name} runs from the bundle {self.bundle.folder}.", *self._facts["notes"]):
+            state.note(note)
         for notice in self.notices:
-            session.notify(notice)
+            state.notify(notice)
 
-    def place(self) -> None:
+    def place(self, installation: Installation) -> None:
         for path in dict.fromkeys(("", *self._graphs)):
-            if not forwards.put_innermost(_Served(self.model.get_submodule(path), path, self)):
+            if is_replaced(module := self.model.get_submodule(path)):
                 raise self._replaced()
+            attach(module, installation).put("executor", _BundleExecutor(path, self))
 
     def stand_aside(self) -> None:
-        session = session_of(self.model)
-        if session is None:
+        state = state_of(self.model)
+        if state is None:
             self._refuse(self.aside)
         else:
             reason = f"the bundle {self.bundle.folder} is not used, since {self.aside}"
-            session.fall_back(session.name, type(self.model).__name__, reason)
+            state.fall_back(state.name, type(self.model).__name__, reason)
 
     def verify(self, path: str = "") -> None:
         """Before a call of the layer at `path`. It reads the weights the first time, and if they may have changed."""
@@ -130,7 +130,7 @@ class Serving:
                     raise self.bundle.refusal(f"the code of {self.key} has been changed since it was loaded. {_FIX}")
                 if not keeps_weights:
                     self._functions = {}
-                    self._load(survey.main_weight({"": self.model}).device)
+                    self._load(main_weight({"": self.model}).device)
             self._sentries = new
 
     def enter(self, arguments: Arguments) -> Arguments:
@@ -187,7 +187,7 @@ class Serving:
         return {path: Sentry(self.model.get_submodule(path)) for path in sorted(served)}
 
     def _other_dtype(self, placed: Callable[[Tensor], Tensor]) -> str | None:
-        dtype = dtype_name(placed(survey.main_weight({"": self.model})).dtype)
+        dtype = dtype_name(placed(main_weight({"": self.model})).dtype)
         if dtype != self._facts["dtype"]:
             return f"the weights are in {dtype}, and it was made for {self._facts['dtype']}. Use that dtype"
         return None
@@ -293,25 +293,21 @@ def _in_both(one: dict[str, str], other: dict[str, str]) -> tuple[dict[str, str]
     return {name: one[name] for name in names}, {name: other[name] for name in names}
 
 
-class _Served(forwards.StandIn):
-    """The model's own stand-in is at the empty path, and checks the call's sizes."""
+class _BundleExecutor(Executor):
+    """Runs one layer from a bundle. The model's own is at the empty path, and checks the call's sizes."""
 
-    def __init__(self, module: nn.Module, path: str, serving: Serving) -> None:
-        self.module, self._path, self._serving = module, path, serving
+    def __init__(self, path: str, serving: Serving) -> None:
+        self._path, self._serving = path, serving
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Served, (self.module, self._path, self._serving)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _torch.is_being_traced():  # which cannot see into compiled code
-            return type(self.module).forward(self.module, *args, **kwargs)
-        arguments = by_name(self.module, args, kwargs)
-        if needs_gradients(self.module, args, kwargs):
-            raise self._serving.bundle.refusal("it has no backward pass. Use torch.no_grad(), or leave it out")
-        self._serving.verify(self._path)
-        if self._serving.aside:
-            self._serving.stand_aside()
-            return call(self.module, arguments)
-        if not self._path:
-            arguments = self._serving.enter(arguments)
-        return self._serving.run(self._path, self.module, arguments)
+    def __call__(self, forward: ForwardCall) -> Any:
+        if forward.kind is CallKind.TRACED:  # The tracer cannot see into compiled code.
+            return forward.eagerly()
+        module, serving = forward.chain.module, self._serving
+        arguments = by_name(module, forward.args, forward.kwargs)
+        if forward.kind is CallKind.TRAINING:
+            raise serving.bundle.refusal("it has no backward pass. Use torch.no_grad(), or leave it out")
+        serving.verify(self._path)
+        if serving.aside:
+            serving.stand_aside()
+            return call(module, arguments)
+        return serving.run(self._path, module, arguments if self._path else serving.enter(arguments))

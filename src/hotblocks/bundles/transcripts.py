@@ -21,8 +21,8 @@ from torch.overrides import TorchFunctionMode
 from hotblocks._torch import pytree
 from hotblocks.bundles.attributes import layout
 from hotblocks.checksums import checksum
-from hotblocks.compiler.block import is_plain
-from hotblocks.compiler.values import SCALARS
+from hotblocks.compiler.snapshot.block import is_plain
+from hotblocks.compiler.snapshot.values import SCALARS
 from hotblocks.errors import CannotCompileError
 
 Function = Callable[..., Sequence[Tensor]]

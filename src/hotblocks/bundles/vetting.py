@@ -17,7 +17,7 @@ from hotblocks.bundles.checking import checked_error
 from hotblocks.bundles.graphs import Flat, LoadedGraph
 from hotblocks.bundles.identity import named_tensors
 from hotblocks.bundles.transcripts import KeepsTensorError, Transcript
-from hotblocks.compiler.values import digest
+from hotblocks.compiler.snapshot.values import digest
 from hotblocks.errors import CannotCompileError
 
 _MOST_REMEMBERED_CALLS = 1024
@@ -61,7 +61,7 @@ class Vetting:
                 vetted = _Vetted(flat, list(named_tensors(flat).values()))
             if vetted.transcript is None:
                 self._compare(vetted, inputs, outputs, digest([path, repr(signature), *self._software]))
-            elif not _repeats(vetted, vetted.transcript, inputs):
+            elif not _recent_calls(vetted, vetted.transcript, inputs):
                 raise CannotCompileError(_OTHER_CALLS)
             if len(self._vetted) > _MOST_REMEMBERED_CALLS:
                 self._vetted.clear()
@@ -79,9 +79,9 @@ class Vetting:
             checked_error(tensors(list(outputs)), tensors(eager), vetted.flat, {"inputs": tuple(inputs)})
         if transcript.reads_values:
             return
-        if not _repeats(vetted, transcript, inputs):  # A first run may fill a cache.
+        if not _recent_calls(vetted, transcript, inputs):  # A first run may fill a cache.
             transcript, _ = _record(vetted, inputs)
-            if not _repeats(vetted, transcript, inputs):
+            if not _recent_calls(vetted, transcript, inputs):
                 return
         self.digests[name] = transcript.digest()
         if self._exported.get(name, self.digests[name]) != self.digests[name]:
@@ -101,7 +101,7 @@ def _record(vetted: _Vetted, inputs: list[Tensor]) -> tuple[Transcript, list[Ten
     return transcripts.record(vetted.flat.once, [tensor.clone() for tensor in inputs], vetted.weights)
 
 
-def _repeats(vetted: _Vetted, transcript: Transcript, inputs: list[Tensor]) -> bool:
+def _recent_calls(vetted: _Vetted, transcript: Transcript, inputs: list[Tensor]) -> bool:
     try:
         return transcripts.repeats(transcript, vetted.flat.once, len(inputs), vetted.weights)
     except KeepsTensorError:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotblocks import quantize, survey
+from hotblocks import quantize
 from hotblocks.bundles import identity, machine, recording
 from hotblocks.bundles.arguments import mapped, masks_among, own_copy, tensors
 from hotblocks.bundles.checking import checked_error
@@ -26,6 +26,9 @@ from hotblocks.compiler.backends import ENGINES
 from hotblocks.compiler.progress import progress
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError, HotblocksError, HotblocksWarning, first_line, is_out_of_memory
+from hotblocks.model.chain import Installation
+from hotblocks.model.components import main_weight
+from hotblocks.model.regions import find_regions, is_autoencoder
 
 
 def check_exportable(denoisers: Mapping[str, nn.Module]) -> None:
@@ -34,7 +37,7 @@ def check_exportable(denoisers: Mapping[str, nn.Module]) -> None:
             raise HotblocksError(f"{name} is quantised, and a bundle holds full-precision weights. Load it again.")
         if reason := identity.obstacle(model):
             raise HotblocksError(f"{name} cannot be exported: {reason}.")
-        if survey.is_autoencoder(model):
+        if is_autoencoder(model):
             raise HotblocksError(f"{name} is entered by `decode`, which no graph would serve. Export its .decoder.")
         if model.training:
             raise HotblocksError(f"{name} is in training mode, and a bundle is for inference. Call .eval() first.")
@@ -51,7 +54,7 @@ def write_bundle(
     target: Path,
     overwrite: bool,
 ) -> Bundle:
-    weight = survey.main_weight(denoisers)
+    weight = main_weight(denoisers)
     device = weight.device
     own_randomness = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     with own_randomness, torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -97,7 +100,7 @@ def _add_model(draft: Bundle, name: str, model: nn.Module, samples: Samples) -> 
     draft.path(file).write_text(json.dumps(known), encoding="utf-8")
     about: dict[str, Any] = {
         "class": type(model).__name__,
-        "dtype": dtype_name(survey.main_weight({name: model}).dtype),
+        "dtype": dtype_name(main_weight({name: model}).dtype),
         "identity": file,
         "masks": masks_among(samples.usual),
         "limits": _limits(samples),
@@ -125,7 +128,7 @@ def _add_model(draft: Bundle, name: str, model: nn.Module, samples: Samples) -> 
 def _ways(subject: Subject) -> list[Callable[[], list[dict[str, Any]]]]:
     if subject.backend == "tensorrt" or not subject.blocks:  # An engine of TensorRT's holds one block's weights.
         return [subject.as_one_graph]
-    if subject.backend not in ENGINES and survey.find_regions(subject.model)[0].path:
+    if subject.backend not in ENGINES and find_regions(subject.model)[0].path:
         return [subject.as_blocks]  # Compiling one block takes a minute, and sixty take an hour.
     return [subject.as_one_graph, subject.as_blocks]
 
@@ -139,7 +142,7 @@ def _errors(draft: Bundle, subject: Subject, model: nn.Module) -> list[float]:
         try:
             serving.verify()
             if not errors:
-                serving.place()
+                serving.place(Installation())
             got = tensors(serving.run("", serving.model, serving.enter(mapped(own_copy, sample))))
         except Exception as error:
             if is_out_of_memory(error):

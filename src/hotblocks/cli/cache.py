@@ -11,10 +11,10 @@ import typer
 
 from hotblocks.byte_sizes import format_size
 from hotblocks.cli.option_flags import with_option_flags
-from hotblocks.compiler import permissions
-from hotblocks.compiler.entry import Entry, UnsoundEntryError, Usage
 from hotblocks.compiler.software import changed_since
-from hotblocks.compiler.store import Store, size_cap, store_folder
+from hotblocks.compiler.store import permissions
+from hotblocks.compiler.store.entry import Entry, UnsoundEntryError, Usage
+from hotblocks.compiler.store.folders import Store, size_cap, store_folder
 from hotblocks.errors import HotblocksError
 from hotblocks.options import Options
 
@@ -104,7 +104,7 @@ def warm(
 
 
 def _check_readable(store: Store) -> None:
-    for folder in (store.root, *(shelf.folder for shelf in store.shelves())):
+    for folder in (store.root, *(key_folder.folder for key_folder in store.key_folders())):
         try:
             os.scandir(folder).close()
         except FileNotFoundError:
@@ -127,7 +127,7 @@ def _check_writable(store: Store) -> None:
 def _row(store: Store, entry: Entry, usage: Usage) -> dict[str, Any]:
     key = entry.folder.parent.name
     about, state, reason = _examine(entry)
-    if refusal := store.shelf(key).why_refused():
+    if refusal := store.key_folder(key).why_refused():
         state, reason = "refused", refusal
     backend = next((name for file, name in _BACKEND_OF_FILE.items() if os.path.exists(entry.folder / file)), None)
     return {

@@ -9,8 +9,8 @@ from typing import Annotated, BinaryIO
 
 import typer
 
-from hotblocks.diagnose import explaining
 from hotblocks.errors import HotblocksError
+from hotblocks.failures import explaining
 
 
 def explain(

@@ -108,7 +108,7 @@ def _exit_status(ending: BaseException | None) -> int:
 
 def _tell(report: dict[str, Any], page: Path, gates: set[str]) -> bool:
     """Prints a summary. True if a gate failed."""
-    from hotblocks.diagnose.logs.text import quote
+    from hotblocks.failures.text import quote
 
     counts = report["counts"]
     lines = [

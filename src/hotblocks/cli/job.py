@@ -12,7 +12,7 @@ import hotblocks
 from hotblocks.byte_sizes import format_size
 from hotblocks.cli.lora import apply_loras
 from hotblocks.errors import HotblocksError
-from hotblocks.options import Options
+from hotblocks.options import MemoryLimit, Options
 
 if TYPE_CHECKING:
     from hotblocks.cli.call import Call
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from hotblocks.cli.progress import Display
     from hotblocks.cli.run import Run
     from hotblocks.loading import Checkpoint
-    from hotblocks.plan import Picture, Plan
+    from hotblocks.memory.activations import Picture
+    from hotblocks.memory.plans import Plan
 
 DEFAULT_FPS = 16.0
 
@@ -58,7 +59,8 @@ class Job:
                 if lora is not None and lora.path is not None:
                     lora.check_against(checkpoint)
             with display.loading(checkpoint.name):
-                plan = api.plan_checkpoint(checkpoint, self._options(), _picture(call))
+                plan = api.resolve_checkpoint(checkpoint, self._options(), _picture(call)).plan
+                assert plan is not None
         self._warn_of_idle_offload_flags(checkpoint, display)
         return checkpoint, plan
 
@@ -118,18 +120,13 @@ class Job:
         return flags
 
     def _open(self, images: dict[str, Any], *, headers_only: bool) -> tuple[Checkpoint, Call]:
-        from hotblocks.attention import check_kernel
         from hotblocks.cli.call import Call
         from hotblocks.cli.tasks import for_task
         from hotblocks.loading import open_checkpoint
-        from hotblocks.parallel import applying as parallel
-        from hotblocks.placement import Placement, choose_device, choose_dtype
+        from hotblocks.parallel import install as parallel
+        from hotblocks.setup.resolve import placement_for_loading
 
-        # A mistake in these should not wait for a download.
-        device = choose_device(self.options.get("device", "auto"))
-        dtype, _ = choose_dtype(self.options.get("dtype", "auto"), device, has_vae=True)
-        check_kernel(self._options().attention, device, dtype)
-        parallel.placed(Placement(device, None), self._options(), device)
+        placement_for_loading(self._options(), has_vae=True)  # A mistake in these should not wait for a download.
         checkpoint = open_checkpoint(
             self.model,
             self.revision,
@@ -141,7 +138,9 @@ class Job:
             checkpoint = self.preset.with_own_pipeline(checkpoint)
         saved_as = checkpoint.pipeline_class
         checkpoint = for_task(checkpoint, images, self.inputs.controlnet, headers_only=headers_only)
-        parallel.check_checkpoint(checkpoint, self._options())
+        parallel.check_classes(
+            {name: stored.model_class for name, stored in checkpoint.models.items()}, self._options()
+        )
         # A pipeline that was saved to take an --image keeps its own idea of the size.
         follows = checkpoint.pipeline_class is not saved_as or "mask" in images or "control_image" in images
         preset_flags = self.preset.flags if self.preset else {}
@@ -149,7 +148,7 @@ class Job:
 
     def _options(self) -> Options:
         options = Options.from_keywords(self.options)
-        return options if self.offload is None else replace(options, memory=self.offload)
+        return options if self.offload is None else replace(options, memory=MemoryLimit(by_hand=self.offload))
 
     def _adjust(self, pipe: Any) -> None:
         from hotblocks.cli.schedulers import build_scheduler, set_scheduler
@@ -178,7 +177,7 @@ class Job:
 
 
 def _picture(call: Call) -> Picture:
-    from hotblocks.plan import Picture
+    from hotblocks.memory.activations import Picture
 
     given = dict(zip(("width", "height"), call.image_size or (), strict=False)) | call.given
     return Picture(**{name: given.get(name) for name in ("height", "width", "frames", "batch")})

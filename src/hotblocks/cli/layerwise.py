@@ -19,7 +19,7 @@ from hotblocks.errors import HotblocksError
 if TYPE_CHECKING:
     from torch import nn
 
-    from hotblocks.plan import Manual
+    from hotblocks.memory.plans import Manual
 
 MODES = ("layerwise_offload", "cpu_offload", "sequential_cpu_offload")
 MAIN, TEXT = "layerwise_", "layerwise_text_"
@@ -49,7 +49,7 @@ class Tuning:
         return replace(self, **values)
 
     def manual(self, module: nn.Module) -> Manual:
-        from hotblocks.plan import Manual
+        from hotblocks.memory.plans import Manual
 
         leaves = _leaf_bytes(module)
         kept = persistent_leaves(len(leaves), self.persistent_buckets, self.persistent_bins)
@@ -91,7 +91,7 @@ class Offload:
         return cls(given, main, main.updated(given, TEXT))
 
     def __call__(self, name: str, module: nn.Module) -> Manual:
-        from hotblocks.plan import Manual
+        from hotblocks.memory.plans import Manual
 
         if "cpu_offload" in self.given:
             return Manual(keep_bytes=sys.maxsize)  # all of it, until another component runs
@@ -137,6 +137,6 @@ def _leaf_bytes(module: nn.Module) -> list[int]:
 
 
 def _largest_block_bytes(module: nn.Module) -> int:
-    from hotblocks.survey import streamed_regions
+    from hotblocks.model.pieces import streamed_regions
 
     return max(1, *(_bytes(region.module) for region in streamed_regions(module)))

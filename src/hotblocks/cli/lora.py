@@ -205,7 +205,7 @@ def _require_loader(pipeline_class: type, flag: str) -> None:
 
 
 def _load(pipe: Any, path: Path, flag: str, allow_partial: bool) -> str:
-    from hotblocks import lora_files
+    from hotblocks.lora import files as lora_files
 
     _require_loader(type(pipe), flag)
     # Without use_safetensors, a file that does not parse is unpickled.
@@ -215,8 +215,8 @@ def _load(pipe: Any, path: Path, flag: str, allow_partial: bool) -> str:
 
 def _check(path: Path, checkpoint: Checkpoint, flag: str, allow_partial: bool) -> None:
     """From the model's headers alone, so that a LoRA for another model is found before the download."""
-    from hotblocks import lora_files
     from hotblocks.loading.index import read_json
+    from hotblocks.lora import files as lora_files
 
     _require_loader(checkpoint.pipeline_class, flag)
     unet = checkpoint.models.get("unet")

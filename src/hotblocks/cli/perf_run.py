@@ -99,7 +99,7 @@ def translate_flags(settings: Settings) -> None:
 def run(case: Case, settings: Settings, say: Callable[[str], None]) -> list[tuple[str, Results[Row]]]:
     """Each precision that was asked for, with its results. `all` is spelled out in the settings."""
     from hotblocks.bench.measure import measure
-    from hotblocks.placement import choose_device
+    from hotblocks.setup.placement import choose_device
 
     device, asked = choose_device(case.device), settings["backends"]
     everything = _ALL["cpu" if device.type == "cpu" else "gpu"]

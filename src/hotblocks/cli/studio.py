@@ -47,8 +47,8 @@ class Studio(ExitStack):
         return math.ceil(2 / strength) if isinstance(strength, float) and strength > 0 else 2
 
     def has_unet(self) -> bool:
-        from hotblocks.runtime.step_cache.deep_layers import deep_layers
-        from hotblocks.survey import components_of
+        from hotblocks.model.components import components_of
+        from hotblocks.step_cache.deep_layers import deep_layers
 
         return any(map(deep_layers, components_of(self.run.pipe).values()))
 

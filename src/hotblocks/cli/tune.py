@@ -108,7 +108,7 @@ def tune(
 def _check_can_quantize(job: Job) -> None:
     """Its trials come last, which is too late to learn that torchao is missing or the device lacks the format."""
     from hotblocks import quantize
-    from hotblocks.placement import choose_device
+    from hotblocks.setup.placement import choose_device
 
     quantize.check_options(Options.from_keywords(job.options), choose_device(job.options.get("device", "auto")))
 

@@ -17,7 +17,7 @@ from hotblocks.tuning.trials import skipping_at_once
 if TYPE_CHECKING:
     from hotblocks.cli.call import Call
     from hotblocks.loading import Checkpoint
-    from hotblocks.runtime.report import Report
+    from hotblocks.reports import Report
 
 # Schedules that stretch to a final sigma divide by zero with one step, and some models change over after the first.
 _STEPS = 2
@@ -62,7 +62,7 @@ class Warming:
 
     def run(self, sizes: dict[str, dict[str, int]]) -> dict[str, Report]:
         from hotblocks.loading import open_checkpoint
-        from hotblocks.placement import choose_device, choose_dtype
+        from hotblocks.setup.placement import choose_device, choose_dtype
 
         # A mistake in either should not wait for a download.
         choose_dtype(self.options.dtype or "auto", choose_device(self.options.device or "auto"), has_vae=True)
@@ -82,7 +82,7 @@ class Warming:
     def _warm(self, checkpoint: Checkpoint, calls: list[Call], all_calls: list[Call], display: Display) -> Report:
         """Each size gets a load of its own: the size decides what is streamed, and that decides the graphs."""
         from hotblocks import api
-        from hotblocks.plan import Picture
+        from hotblocks.memory.activations import Picture
 
         picture = Picture(**{name: calls[0].given.get(name) for name in ("height", "width", "frames", "batch")})
         with display.loading(checkpoint.name):

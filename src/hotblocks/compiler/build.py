@@ -13,20 +13,20 @@ from torch import fx
 from hotblocks import _torch
 from hotblocks.compiler import worker
 from hotblocks.compiler.backends import BACKENDS, tune
-from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import as_real
 from hotblocks.compiler.cost import Cost
 from hotblocks.compiler.events import LISTENERS, announce
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.guards import collect_guards
 from hotblocks.compiler.reasons import why_failed
-from hotblocks.compiler.request import Request
+from hotblocks.compiler.request import GraphRequest
 from hotblocks.compiler.rewrites import rewrite
+from hotblocks.compiler.snapshot.block import BlockSnapshot
 from hotblocks.compiler.tracing import trace
 from hotblocks.errors import CannotCompileError, NeedsCaptureError, NeedsFixedNumbersError, is_out_of_memory
 
 
-def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
+def build(request: GraphRequest, folder: Path) -> tuple[Graph, dict[str, Any]]:
     """Write the graph's files into `folder`. Returns it loaded, with the facts to store beside it."""
     try:
         return _build(request, folder)
@@ -36,7 +36,7 @@ def build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
         raise
 
 
-def _build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
+def _build(request: GraphRequest, folder: Path) -> tuple[Graph, dict[str, Any]]:
     # A recorder has to hear the compiler at work.
     if worker.other_threads_are_at_work() and not LISTENERS:
         facts = _write_graph_in_child(request, folder)
@@ -47,22 +47,22 @@ def _build(request: Request, folder: Path) -> tuple[Graph, dict[str, Any]]:
             tune(request.backend, folder, [*map(as_real, request.block.weights()), *request.call.inputs()])
         graph = Graph(BACKENDS[request.backend].load(folder), facts, request.device)
     with stage("its first compiled run"):
-        request.rehearsal.check_answer(graph, request.call)
+        request.reference.check_answer(graph, request.call)
     return graph, {"built_with": request.built_with, **facts}
 
 
-def _write_graph_in_child(request: Request, folder: Path) -> dict[str, Any]:
+def _write_graph_in_child(request: GraphRequest, folder: Path) -> dict[str, Any]:
     try:
         return worker.build_in_child(_write_graph, request, folder)
     except NeedsCaptureError as error:
-        if isinstance(request.block, Block):
+        if isinstance(request.block, BlockSnapshot):
             raise
         raise CannotCompileError(
             f"compiling here would disturb other threads, and its graph has {error}. Call it once before they start"
         ) from error
 
 
-def _write_graph(request: Request, folder: Path) -> dict[str, Any]:
+def _write_graph(request: GraphRequest, folder: Path) -> dict[str, Any]:
     device = request.device
     # The compiler draws random numbers when it tunes kernels, which must not change the user's picture.
     own_randomness = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hotblocks._torch import pytree
-from hotblocks.compiler.block import is_plain
-from hotblocks.compiler.values import SCALARS
+from hotblocks.compiler.snapshot.block import is_plain
+from hotblocks.compiler.snapshot.values import SCALARS
 from hotblocks.errors import CannotCompileError
 
 # Sizes of 0 and 1 are compiled in anyway, and no model has more tokens.

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from hotblocks.compiler.request import Request
+    from hotblocks.compiler.request import GraphRequest
 
 # In order, with their details: the Library; the graph as the back end gets it; then what was Obtained, or the error.
 Event = Literal["sought", "traced", "obtained", "failed"]
 # Told the name and class of a block that Dynamo could not take, the error, and the seconds that the attempt took.
 CAPTURE_LISTENERS: list[Callable[[str, type, Exception, float], None]] = []
 
-LISTENERS: list[Callable[[Event, Request, Any], None]] = []
+LISTENERS: list[Callable[[Event, GraphRequest, Any], None]] = []
 
 
-def announce(event: Event, request: Request, detail: Any) -> None:
+def announce(event: Event, request: GraphRequest, detail: Any) -> None:
     for listener in list(LISTENERS):
         listener(event, request, detail)

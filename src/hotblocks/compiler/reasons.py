@@ -6,7 +6,7 @@ from hotblocks.errors import first_line
 
 
 def why_failed(error: BaseException) -> str:
-    from hotblocks.diagnose.explaining import explain_error  # Only a failure should pay for reading the rules.
+    from hotblocks.failures.explaining import explain_error  # Only a failure should pay for reading the rules.
 
     if (finding := explain_error(error)) is None:
         return first_line(error)

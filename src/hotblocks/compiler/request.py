@@ -10,13 +10,13 @@ import torch
 
 from hotblocks.compiler import environment
 from hotblocks.compiler.call import Call
-from hotblocks.compiler.rehearsal import Rehearsal
+from hotblocks.compiler.eager_reference import EagerReference
+from hotblocks.compiler.snapshot.values import digest
 from hotblocks.compiler.tracing import Traceable
-from hotblocks.compiler.values import digest
 
 
 @dataclass(frozen=True)
-class Request:
+class GraphRequest:
     name: str
     block: Traceable
     call: Call
@@ -25,7 +25,7 @@ class Request:
     backend: str
     mode: str
     settings: environment.Settings
-    rehearsal: Rehearsal
+    reference: EagerReference
     why_not_now: str | None = None  # A graph that exists may be used, but a new one would be wasted.
 
     @functools.cached_property

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from hotblocks import _torch
 from hotblocks._torch import pytree
 from hotblocks.compiler.call import Call, as_real
-from hotblocks.compiler.code import Code
+from hotblocks.compiler.snapshot.code import Code
 from hotblocks.errors import CannotCompileError
 
 

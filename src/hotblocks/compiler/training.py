@@ -17,10 +17,10 @@ from hotblocks import _torch
 from hotblocks.compiler import environment
 from hotblocks.compiler.backends import inductor
 from hotblocks.compiler.backends.plain_paths import plain_inductor_folders
-from hotblocks.compiler.block import Block
 from hotblocks.compiler.call import Call
 from hotblocks.compiler.progress import progress
 from hotblocks.compiler.reasons import why_failed
+from hotblocks.compiler.snapshot.block import BlockSnapshot
 from hotblocks.compiler.unused_outputs import inputs_behind_outputs, sparing_unused
 from hotblocks.errors import CannotCompileError, is_out_of_memory
 
@@ -37,7 +37,7 @@ class TrainingGraph:
     users: dict[str, None] = field(default_factory=dict)
 
 
-class TrainingLibrary:
+class TrainingCache:
     def __init__(self) -> None:
         self._functions: dict[Hashable, _Function] = {}
 
@@ -51,7 +51,7 @@ class TrainingLibrary:
             function.failure = None
 
     def run(
-        self, name: str, block: Block, kind: Hashable, call: Call, *, symbolic: bool, backend: str, mode: str
+        self, name: str, block: BlockSnapshot, kind: Hashable, call: Call, *, symbolic: bool, backend: str, mode: str
     ) -> Any:
         """The block's result, or a CannotCompileError before any of it has run. Blocks of one `kind` share code."""
         device = block.device or (call.tensors[0].device if call.tensors else torch.device("cpu"))

@@ -29,13 +29,13 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks.compiler import environment
 from hotblocks.compiler.call import Call
-from hotblocks.compiler.request import Request
+from hotblocks.compiler.request import GraphRequest
 from hotblocks.errors import CannotCompileError, NeedsCaptureError, first_line, is_out_of_memory
 
-Build = Callable[[Request, Path], dict[str, Any]]
+Build = Callable[[GraphRequest, Path], dict[str, Any]]
 
 # Threads that these modules start run no model, and draw no random numbers.
-HARMLESS = ["hotblocks.weights.", "hotblocks.parallel.", "torch._inductor.", "tqdm.", "rich."]
+HARMLESS = ["hotblocks.memory.", "hotblocks.parallel.", "torch._inductor.", "tqdm.", "rich."]
 _SECONDS_IDLE = 30  # after which the child gives its memory back
 _LOCK = threading.Lock()
 _log = logging.getLogger("hotblocks")
@@ -58,7 +58,7 @@ def _is_harmless(innermost: FrameType) -> bool:
     return starter.startswith(tuple(HARMLESS))
 
 
-def build_in_child(build: Build, request: Request, folder: Path) -> dict[str, Any]:
+def build_in_child(build: Build, request: GraphRequest, folder: Path) -> dict[str, Any]:
     """What `build(request, folder)` would do here."""
     global _worker
     try:
@@ -134,7 +134,7 @@ class _Worker:
 _worker: _Worker | None = None
 
 
-def _pickled_job(build: Build, request: Request, folder: Path) -> bytes:
+def _pickled_job(build: Build, request: GraphRequest, folder: Path) -> bytes:
     import cloudpickle  # It also takes the lambdas that some of diffusers' layers hold.
 
     call = request.call
@@ -202,7 +202,7 @@ def _answer(job: io.BytesIO) -> tuple[type[Exception] | None, Any]:
     except Exception as error:
         return NeedsCaptureError, f"what another process does not have ({first_line(error)})"
     try:
-        request = Request(name, block, Call(args, kwargs, frees_numbers=frees_numbers), *options, None)  # type: ignore[call-arg]
+        request = GraphRequest(name, block, Call(args, kwargs, frees_numbers=frees_numbers), *options, None)  # type: ignore[call-arg]
         if (request.key, block.code.digest) != expected:
             return NeedsCaptureError, "library code that is set up otherwise than in a new process"
         with environment.applied(request.settings, request.device.type):

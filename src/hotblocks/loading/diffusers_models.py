@@ -13,7 +13,7 @@ import torch
 from diffusers.models.modeling_utils import LegacyModelMixin, ModelMixin, no_init_weights
 from torch import nn
 
-from hotblocks.weights.streamed import StreamedTensor, like
+from hotblocks.memory.streamed import StreamedTensor, like
 
 logger = logging.getLogger("hotblocks")
 

@@ -17,8 +17,8 @@ from hotblocks.loading import diffusers_models, transformers_models
 from hotblocks.loading.failures import explained, is_shape_mismatch
 from hotblocks.loading.stored import StoredModel
 from hotblocks.loading.weights import unwrapped
-from hotblocks.weights.sources import FileSource, Source
-from hotblocks.weights.streamed import StreamedTensor, replace
+from hotblocks.memory.sources import FileSource, Source
+from hotblocks.memory.streamed import StreamedTensor, replace
 
 logger = logging.getLogger("hotblocks")
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hotblocks.weights.sources import MemorySource, Source
-from hotblocks.weights.streamed import StreamedTensor
+from hotblocks.memory.sources import MemorySource, Source
+from hotblocks.memory.streamed import StreamedTensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,8 +27,8 @@ from hotblocks.loading.prediction import marked_settings
 from hotblocks.loading.rearranging import Unread, source_of
 from hotblocks.loading.stored import StoredModel
 from hotblocks.loading.weights import Shard, open_shard, unwrapped
-from hotblocks.weights.sources import FileSource
-from hotblocks.weights.streamed import StreamedTensor
+from hotblocks.memory.sources import FileSource
+from hotblocks.memory.streamed import StreamedTensor
 
 _DENOISER = "model.diffusion_model."
 _LORA = re.compile(r"lora[._](A|B|down|up)\b|_lora\.(down|up)|\.(hada|lokr)_w")

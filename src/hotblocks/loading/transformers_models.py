@@ -12,8 +12,8 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from hotblocks.loading.index import read_json
-from hotblocks.weights.sources import Source
-from hotblocks.weights.streamed import StreamedTensor
+from hotblocks.memory.sources import Source
+from hotblocks.memory.streamed import StreamedTensor
 
 _COMPARED_AT_ONCE = 2**21
 

@@ -13,7 +13,7 @@ import transformers
 from hotblocks.errors import HotblocksError
 from hotblocks.loading.header import BadHeaderError, Header, read_header_and_metadata
 from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
-from hotblocks.weights.sources import Source, WeightFile
+from hotblocks.memory.sources import Source, WeightFile
 
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 # What torch.compile, activation checkpointing and FSDP add to the names of the weights inside them.

@@ -13,13 +13,12 @@ from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.hooks.context_parallel import ContextParallelSplitHook
 from torch import nn
 
-from hotblocks import survey
 from hotblocks.errors import HotblocksError
+from hotblocks.model.chain import needs_gradients, own_forward
+from hotblocks.model.regions import find_regions
 from hotblocks.parallel import processors, ulysses
 from hotblocks.parallel.agreement import agreed
 from hotblocks.parallel.ranks import explaining_lost_contact, join
-from hotblocks.runtime.forwards import own_forward
-from hotblocks.runtime.training import needs_gradients
 
 _OURS = "hotblocks_context:"
 _INSTEAD = 'Use parallel="data" (--parallel data), which gives each rank prompts of its own.'
@@ -158,7 +157,7 @@ def _cuts(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
-    return [region.module for region in survey.find_regions(model) if region.path]
+    return [region.module for region in find_regions(model) if region.path]
 
 
 def _outline(model: nn.Module) -> list[Any]:

@@ -1,15 +1,15 @@
 """Weights in fewer bits. torchao rounds them, and they are then held as plain tensors, like any other weight."""
 
-from hotblocks.quantize.applying import check, check_options, compute_dtype, convert, describe, future_sizes
+from hotblocks.quantize.applying import check, check_options, convert, describe, future_sizes
 from hotblocks.quantize.layers import is_quantized
-from hotblocks.quantize.torchao_weights import take_over, take_over_loaded
+from hotblocks.quantize.torchao_weights import exact_format, take_over, take_over_loaded
 
 __all__ = [
     "check",
     "check_options",
-    "compute_dtype",
     "convert",
     "describe",
+    "exact_format",
     "future_sizes",
     "is_quantized",
     "take_over",

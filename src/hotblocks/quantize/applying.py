@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotblocks import _torch, survey
+from hotblocks import _torch
 from hotblocks.byte_sizes import format_size
-from hotblocks.compiler.backends import ENGINES
 from hotblocks.errors import HotblocksError
+from hotblocks.memory import sharing
+from hotblocks.memory.heap import give_back_freed_memory
+from hotblocks.memory.streamed import StreamedTensor, entries
+from hotblocks.model.pieces import find_pieces
+from hotblocks.model.regions import find_regions
 from hotblocks.options import Options
 from hotblocks.quantize import formats, fusing, torchao_weights
 from hotblocks.quantize.layers import QUANTIZED_CLASS, Quantized, become_quantized, is_quantized, plain
 from hotblocks.quantize.originals import Originals
-from hotblocks.weights import sharing
-from hotblocks.weights.heap import give_back_freed_memory
-from hotblocks.weights.streamed import StreamedTensor, entries
 
 _LARGE_LAYER_BYTES = 2**20
 
@@ -29,7 +30,7 @@ def check_options(options: Options, device: torch.device) -> None:
     """What can be refused without the model."""
     if options.quantize is not None:
         formats.check_installed()
-        _check_can_run(options.quantize, options, device)
+        formats.check_device(options.quantize, device)
 
 
 def check(denoisers: Mapping[str, nn.Module], options: Options, device: torch.device) -> None:
@@ -37,7 +38,7 @@ def check(denoisers: Mapping[str, nn.Module], options: Options, device: torch.de
     asked, unsuited = options.quantize, []
     for name, model in denoisers.items():
         for form in {layer.quantized_as for layer in _quantized_layers(model)}:
-            _check_can_run(form, options, device)
+            formats.check_device(form, device)
             if asked not in (None, form):
                 raise HotblocksError(f"{name} is {form} already, which cannot be undone. Load it again for {asked}.")
         if asked is None:
@@ -72,7 +73,7 @@ def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torc
     layers, paths = _candidates(model, form), {layer: path for path, layer in model.named_modules()}
     borrowers = sharing.borrowers(layer.weight for layer in layers)
     # Each block checks its own, since it may be called directly. A hook any deeper would keep it from compiling.
-    blocks = {layer: region.module for region in survey.find_regions(model) for layer in region.module.modules()}
+    blocks = {layer: region.module for region in find_regions(model) for layer in region.module.modules()}
     originals: dict[nn.Module, Originals] = defaultdict(Originals)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         for layer in layers:
@@ -88,15 +89,6 @@ def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torc
     for module, held in originals.items():
         held.watch(module)
     fusing.install(model)
-
-
-def compute_dtype(components: Mapping[str, nn.Module]) -> torch.dtype:
-    """That of the main weight, or what it is decoded to."""
-    weight = survey.main_weight(components)
-    layers = (
-        () if weight.is_floating_point() else (x for model in components.values() for x in _quantized_layers(model))
-    )
-    return next((layer.weight_scale.dtype for layer in layers if layer.weight_codes is weight), weight.dtype)
 
 
 def describe(name: str, model: nn.Module) -> str | None:
@@ -118,19 +110,6 @@ def describe(name: str, model: nn.Module) -> str | None:
     )
 
 
-def _check_can_run(form: str, options: Options, device: torch.device) -> None:
-    formats.check_device(form, device)
-    if options.bundle is not None:
-        raise HotblocksError(
-            "A bundle holds full-precision weights, so it cannot run a quantised model. Leave one out."
-        )
-    if options.compile and options.backend in ENGINES:
-        raise HotblocksError(
-            f"The {options.backend} back end would keep a full-precision copy of quantised weights. "
-            "Leave `backend` out, or do not quantise."
-        )
-
-
 def _held_by_others(model: nn.Module, options: Options) -> str | None:
     """`memory` removes accelerate's hooks, which brings the weights back."""
     for module in model.modules():
@@ -150,7 +129,7 @@ def _candidates(model: nn.Module, form: str) -> list[Any]:
     """Those in blocks. The layers round the blocks are few, and their errors reach every token."""
     if any(layer._came_quantized for layer in _quantized_layers(model)):
         return []
-    pieces = survey.find_pieces(model)
+    pieces = find_pieces(model)
     blocks = [piece for piece in pieces if piece.is_block] or pieces
     inside = {layer for piece in blocks for layer in piece.module.modules()} - _adapter_layers(model)
     holders = Counter(id(weight) for _, _, weight in entries(model))

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from hotblocks import _torch
 from hotblocks.errors import HotblocksError
+from hotblocks.memory.cells import Cell
+from hotblocks.memory.streamed import StreamedTensor
 from hotblocks.quantize import formats
-from hotblocks.weights.cells import Cell
-from hotblocks.weights.streamed import StreamedTensor
 
 
 @dataclass(frozen=True, eq=False)

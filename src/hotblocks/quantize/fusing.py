@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hotblocks import _torch
-from hotblocks.lora_files import stand_ins
+from hotblocks.lora.files import stand_ins
 from hotblocks.quantize.layers import Quantized
 
 

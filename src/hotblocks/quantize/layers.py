@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hotblocks import _torch
+from hotblocks.memory.streamed import StreamedTensor
 from hotblocks.quantize import formats
 from hotblocks.quantize.decoded import Decoding, QuantizedWeight, refuse_write
-from hotblocks.weights.streamed import StreamedTensor
 
 _FACTORS = ("fused_down", "fused_up")
 

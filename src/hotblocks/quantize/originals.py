@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from hotblocks.checksums import checksum
 from hotblocks.errors import HotblocksError
+from hotblocks.memory import sharing
+from hotblocks.memory.streamed import StreamedTensor, become
 from hotblocks.quantize.decoded import refuse_write
-from hotblocks.weights import sharing
-from hotblocks.weights.streamed import StreamedTensor, become
 
 
 class Originals:

@@ -9,7 +9,7 @@ from torch import nn
 
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import HotblocksError
-from hotblocks.placement import cast
+from hotblocks.model.casting import cast
 from hotblocks.quantize import formats, fusing
 from hotblocks.quantize.layers import QUANTIZED_CLASS, become_quantized
 

@@ -1,0 +1,1 @@
+"""Runs one block: finds its graph, and calls that directly or as a CUDA graph."""

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotblocks.compiler.code import read_code
-from hotblocks.compiler.provenance import is_library, package_of
-from hotblocks.runtime.forwards import own_forward
+from hotblocks.compiler.snapshot.code import read_code
+from hotblocks.compiler.snapshot.provenance import is_library, package_of
+from hotblocks.model.chain import own_forward
 
 
-class Rewording:
+class ArgumentNormalizer:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         parameters = list(inspect.signature(own_forward(module)).parameters.values())

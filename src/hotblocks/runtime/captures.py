@@ -15,10 +15,10 @@ from torch import Tensor
 
 from hotblocks import _torch
 from hotblocks._torch import pytree
-from hotblocks.compiler.block import Block
-from hotblocks.compiler.capture import Capture
+from hotblocks.compiler.capture.dynamo import Capture
 from hotblocks.compiler.events import CAPTURE_LISTENERS
 from hotblocks.compiler.progress import progress
+from hotblocks.compiler.snapshot.block import BlockSnapshot
 from hotblocks.errors import CannotCompileError
 
 MOST_CAPTURES_IN_A_ROW = 4
@@ -71,9 +71,9 @@ class Captures:
         self._recent: list[Capture] = []
         self._captured_at: list[Hashable] = []  # the sizes of the calls that were traced since it last settled
         self._hits = 0
-        self._churn: _Refusal | None = None
+        self._recompile_limit: _Refusal | None = None
 
-    def find(self, block: Block, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+    def find(self, block: BlockSnapshot, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """`why` says what is foreign in it."""
         capture = next((each for each in self._recent if each.serves(block, args, kwargs)), None)
         if capture is None:
@@ -85,13 +85,13 @@ class Captures:
             self._recent = [capture, *(each for each in self._recent if each is not capture)]
         self._hits += 1
         if self._hits >= _CALLS_TO_SETTLE:
-            self._captured_at, self._churn = [], None
+            self._captured_at, self._recompile_limit = [], None
         return capture
 
     def why_not_compile(self) -> str | None:
-        return self._churn.reason if self._churn else None
+        return self._recompile_limit.reason if self._recompile_limit else None
 
-    def _find_elsewhere(self, block: Block, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+    def _find_elsewhere(self, block: BlockSnapshot, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         others = self._shared.by_structure[block.structure]
         if capture := next((each for each in others if each.serves(block, args, kwargs)), None):
             return capture
@@ -100,8 +100,8 @@ class Captures:
         kind = (block.structure, block.code.digest, why, torch.is_grad_enabled(), str(structure), *map(type, leaves))
         failure = self._shared.failures.get(kind)
         if self._captured_at.count(sizes) >= MOST_CAPTURES_IN_A_ROW:
-            self._churn = self._churn or _Refusal(_KEEPS_CHANGING, next_try=8)
-        if (refusal := failure or self._churn) and not refusal.is_due():
+            self._recompile_limit = self._recompile_limit or _Refusal(_KEEPS_CHANGING, next_try=8)
+        if (refusal := failure or self._recompile_limit) and not refusal.is_due():
             self._hits = 0
             raise CannotCompileError(refusal.reason)
         start = time.perf_counter()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hotblocks import _torch
-from hotblocks.compiler.provenance import is_library, package_of
+from hotblocks.compiler.snapshot.provenance import is_library, package_of
 
 
 def install(model: nn.Module) -> list[nn.Module]:

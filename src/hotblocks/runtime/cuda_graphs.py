@@ -118,8 +118,8 @@ class CudaGraphs:
                 slots.pop(key, None)
             elif slot := slots.get(key):
                 slots.move_to_end(key)
-                if (outputs := self._replay(name, place, key, slot, weights, inputs, is_hooked)) is not None:
-                    return outputs
+                if (replayed := self._replay(name, place, key, slot, weights, inputs, is_hooked)) is not None:
+                    return replayed
             outputs = graph.run([*weights, *inputs])
             if slot := slots.get(key) or self._add_slot(name, key, weights, inputs, outputs):
                 slot.stage.warm_keys().add(key)

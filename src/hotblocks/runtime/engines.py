@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hotblocks.adapters.padded import Padded
 from hotblocks.compiler.binding import Binder, Binding
 from hotblocks.compiler.tracing import Traceable
-from hotblocks.runtime.session import Session
+from hotblocks.lora.adapters.padded import Padded
+from hotblocks.runtime.state import ComponentState
 
 # A UNet has an engine for each shape, and each holds a copy of the weights.
 MOST_ENGINES = 4
 
 
 class Engines:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, state: ComponentState) -> None:
+        self._state = state
         self._block: Traceable | None = None
         self._held: list[int] = []
         self._bindings: dict[Binder, Binding] = {}
@@ -30,7 +30,7 @@ class Engines:
         if binding is not None and not binding.holds_for(weights, self._held):
             binding = None
             self._bindings.clear()
-            self._session.note(f"{self._session.name}: its weights changed, so its engines were made again.")
+            self._state.note(f"{self._state.name}: its weights changed, so its engines were made again.")
         if binding is None:
             for oldest in list(self._bindings)[: 1 - MOST_ENGINES]:
                 self._bindings.pop(oldest, None)
@@ -43,11 +43,11 @@ class Engines:
             return binding.run(weights, inputs)
 
     def _weights_to_hold(self, block: Traceable, weights: list[Tensor]) -> list[int]:
-        session, options = self._session, self._session.options
+        state, options = self._state, self._state.options
         if options.cuda_graphs or options.mode != "default":
-            session.notify(f"The {options.backend} back end launches its own kernels: no `mode`, and no CUDA graphs.")
-        if (plan := session.pager and session.pager.plan) and (plan.streams or options.memory != "auto"):
-            session.notify(
+            state.notify(f"The {options.backend} back end launches its own kernels: no `mode`, and no CUDA graphs.")
+        if state.is_under_a_budget:
+            state.notify(
                 f"A copy of the weights would break the memory budget, so {options.backend} takes them as inputs, "
                 "which is slower."
             )

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import hotblocks
+from hotblocks.bench.budget.batches import Room, find_room
 from hotblocks.bench.budget.disk import scratch_folder, write_checkpoint
-from hotblocks.bench.budget.heats import Room, find_room
 from hotblocks.bench.budget.link import link_bytes_per_second
 from hotblocks.bench.budget.page_cache import CAN_EVICT
 from hotblocks.bench.budget.peers import BUDGET_PEERS, OURS, QUANTISED, RESIDENT, STREAMED, choose_budget_peers
@@ -20,7 +20,6 @@ from hotblocks.bench.budget.run import BudgetRun
 from hotblocks.bench.budget.subject import BudgetSubject, Outline, outline
 from hotblocks.bench.capacity import GIB, free_bytes, release_memory
 from hotblocks.bench.case import Case
-from hotblocks.bench.crew import Say
 from hotblocks.bench.machine import describe_machine
 from hotblocks.bench.measure import place
 from hotblocks.bench.peers import BASELINE
@@ -28,9 +27,10 @@ from hotblocks.bench.results import Results, Samples
 from hotblocks.bench.step import flatten
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
+from hotblocks.bench.worker_pool import Say
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError, first_line
-from hotblocks.plan.capacity import budget_bytes
+from hotblocks.memory.capacity import budget_bytes
 
 _REFERENCE_BYTES = 4 * GIB  # beside the model: one block in float32, and its activations
 

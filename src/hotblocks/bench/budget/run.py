@@ -8,8 +8,8 @@ from typing import Any
 from hotblocks.bench.budget import page_cache
 from hotblocks.bench.budget.peers import BUDGET_PEERS, RESIDENT
 from hotblocks.bench.budget.results import CACHED, UNCACHED
-from hotblocks.bench.crew import Crew, Workers
 from hotblocks.bench.step import Output
+from hotblocks.bench.worker_pool import Crew, Workers
 
 
 class BudgetRun(Crew):

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from hotblocks.compiler import events
 from hotblocks.diagnose.recorder.folder import DumpFolder
+from hotblocks.diagnose.recorder.model_notes import ModelNotes
 from hotblocks.diagnose.recorder.records import Recording
-from hotblocks.diagnose.recorder.sessions import Sessions
 
 if TYPE_CHECKING:
     from hotblocks.diagnose.recorder.listeners import Listeners
@@ -29,7 +29,7 @@ class Recorder:
         self._undo = ExitStack()
         self._process = os.getpid()
         self._loaded: Listeners | None = None
-        self._sessions = Sessions()
+        self._model_notes = ModelNotes()
         self._trace = listen(TRACE_LOGGER, logging.NOTSET, self._hear_first_event, self._undo)
         events.LISTENERS.append(self._hear_block)
         self._undo.callback(events.LISTENERS.remove, self._hear_block)
@@ -48,7 +48,7 @@ class Recorder:
         if self._loaded:
             self._loaded.finish()
         with self.recording.section("blocks that ran eager"):
-            self._sessions.add_news(self.recording)
+            self._model_notes.add_news(self.recording)
 
     def _listeners(self) -> Listeners:
         from hotblocks.diagnose.recorder.listeners import Listeners

@@ -20,8 +20,8 @@ from hotblocks.errors import CannotCompileError, NeedsFixedNumbersError, first_l
 
 if TYPE_CHECKING:
     from hotblocks.compiler.events import Event
-    from hotblocks.compiler.library import Library, Obtained
-    from hotblocks.compiler.request import Request
+    from hotblocks.compiler.graph_cache import GraphCache, Obtained
+    from hotblocks.compiler.request import GraphRequest
 
 _NOT_TRACED = (
     "It was loaded from the store, which keeps compiled code only. To see its graph and kernels, "
@@ -32,7 +32,7 @@ _NOT_TRACED = (
 @dataclass
 class _Work:
     record: Compile
-    library: Library
+    library: GraphCache
     thread: int = field(default_factory=threading.get_ident)
     began: float = field(default_factory=time.time)
     dumped: breakpoints.DumpedGraph | None = None
@@ -56,7 +56,7 @@ class BlockListener:
         work = self._work
         return work.record if work and work.thread == threading.get_ident() else None
 
-    def hear(self, event: Event, request: Request, detail: Any) -> None:
+    def hear(self, event: Event, request: GraphRequest, detail: Any) -> None:
         if event == "sought":
             self._work = _Work(self._new_record(request.name, type(request.block.module)), detail)
         elif (work := self._work) and event == "traced":
@@ -86,7 +86,7 @@ class BlockListener:
         record.called_from = places.nearest_own(places.places_of(places.stack()))
         return record
 
-    def _obtained(self, work: _Work, request: Request, obtained: Obtained) -> None:
+    def _obtained(self, work: _Work, request: GraphRequest, obtained: Obtained) -> None:
         record, graph, snapshot = work.record, obtained.graph, _snapshot(request)
         self._recording.compiles.append(record)
         self._users[record] = obtained.users
@@ -109,9 +109,9 @@ class BlockListener:
             alive = weakref.ref(graph)
             self._files.offer_detour(record, lambda file: _detour(alive(), file, dumped))
 
-    def _failed(self, work: _Work, request: Request, error: BaseException) -> None:
+    def _failed(self, work: _Work, request: GraphRequest, error: BaseException) -> None:
         record = work.record
-        if not request.rehearsal.happened:  # refused before any work, as it may be at each call
+        if not request.reference.happened:  # refused before any work, as it may be at each call
             return
         work.end_phase("kernels" if record.spans else "tracing")
         self._add_failure(record, request.name, error)
@@ -135,7 +135,7 @@ def _detour(graph: Any, file: Any, dumped: breakpoints.DumpedGraph) -> Any:
     return breakpoints.detour(slots, "_function", file, lambda: lambda tensors: dumped.function(file)(*tensors))
 
 
-def _guards(request: Request, on_sizes: list[str], snapshot: values.Snapshot) -> list[str]:
+def _guards(request: GraphRequest, on_sizes: list[str], snapshot: values.Snapshot) -> list[str]:
     call, positional = request.call, _positional_names(request)
     names = [re.sub(r"^args\[(\d+)\]", lambda at: positional[int(at[1])], name) for name in call.tensor_names()]
     sizes, kinds = [], []
@@ -152,21 +152,21 @@ def _guards(request: Request, on_sizes: list[str], snapshot: values.Snapshot) ->
     return guards + kinds + fixed
 
 
-def _parameters(request: Request) -> list[inspect.Parameter]:
+def _parameters(request: GraphRequest) -> list[inspect.Parameter]:
     return list(inspect.signature(type(request.block.module).forward).parameters.values())[1:]
 
 
-def _arguments(request: Request) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(request: GraphRequest) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The block's own, which for a captured graph are not the graph's."""
     return getattr(request.block, "arguments", (request.call.args, request.call.kwargs))
 
 
-def _positional_names(request: Request) -> list[str]:
+def _positional_names(request: GraphRequest) -> list[str]:
     names = [parameter.name for parameter in _parameters(request) if parameter.kind < parameter.VAR_POSITIONAL]
     return names + [f"args[{index}]" for index in range(len(names), len(_arguments(request)[0]))]
 
 
-def _snapshot(request: Request) -> values.Snapshot:
+def _snapshot(request: GraphRequest) -> values.Snapshot:
     arguments: dict[str, Any] = {
         parameter.name: None for parameter in _parameters(request) if parameter.default is None
     }

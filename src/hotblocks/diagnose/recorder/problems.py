@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from hotblocks.diagnose.explaining import Finding, explain
 from hotblocks.diagnose.recorder import advice
 from hotblocks.diagnose.recorder.records import Break, Compile, Place, Recording
+from hotblocks.failures.explaining import Finding, explain
 
 # Inductor gives this as a Python warning, once a process, and not at all from its cache. The graph tells every time.
 _COMPLEX_WARNING = (

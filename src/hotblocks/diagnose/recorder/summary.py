@@ -8,10 +8,10 @@ import traceback
 from dataclasses import asdict
 from typing import Any
 
-from hotblocks.diagnose.explaining import LARGEST_LOG, explain
 from hotblocks.diagnose.recorder import places
 from hotblocks.diagnose.recorder.problems import Problem, find_problems
 from hotblocks.diagnose.recorder.records import Compile, Place, Recording
+from hotblocks.failures.explaining import LARGEST_LOG, explain
 
 FORMAT_VERSION = 1
 _LONGEST_TRACEBACK = 50_000

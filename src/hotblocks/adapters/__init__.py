@@ -1,5 +1,0 @@
-"""LoRAs as inputs of a graph, so that another adapter or scale needs no other graph."""
-
-from hotblocks.adapters.family import Adaptation, Families
-
-__all__ = ["Adaptation", "Families"]

@@ -1,0 +1,1 @@
+"""Traces a block that has foreign code in it, with Dynamo."""

@@ -1,0 +1,83 @@
+"""One eager run before a block is compiled. It exposes side effects, and gives the graph an answer to match."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotblocks._torch import pytree
+from hotblocks.compiler.call import Call, as_real
+from hotblocks.compiler.graph import Graph
+from hotblocks.compiler.snapshot.block import BlockSnapshot
+from hotblocks.compiler.snapshot.provenance import why_not_as_installed
+from hotblocks.compiler.tracing import Traceable
+from hotblocks.errors import CannotCompileError, NeedsCaptureError, first_line, is_out_of_memory
+
+# Relative RMS differences that rounding does not explain. They catch wrong code; accuracy is the tests' job.
+_GROSS_ERROR_HALF = 0.1
+_GROSS_ERROR_TF32 = 1e-2
+_GROSS_ERROR_FLOAT = 1e-3
+
+
+class EagerReference:
+    """Of a graph from Dynamo. Should that not compile, `result` answers the call, so that nothing happens twice."""
+
+    def __init__(self, block: Traceable, call: Call, device: torch.device) -> None:
+        self._block, self._call, self._device = block, call, device
+        self.happened = False
+        self.result: Any = None
+
+    def run(self) -> None:
+        if not self.happened:
+            self.result, self.happened = self._run(), True
+
+    def _run(self) -> Any:
+        try:
+            return self._block.compute(self._block.weights(), self._call.args, self._call.kwargs)
+        except (RuntimeError, LookupError) as error:  # which the code that it came from may catch
+            if is_out_of_memory(error):
+                raise
+            raise CannotCompileError(f"its graph failed: {first_line(error)}") from error
+
+    def check_answer(self, graph: Graph, call: Call) -> None:
+        weights = self._block.weights()
+        outputs = graph.run([*map(as_real, weights), *call.inputs()])
+        expected = [leaf for leaf in pytree.tree_leaves(self.result) if isinstance(leaf, Tensor)]
+        if [(got.shape, got.dtype) for got in outputs] != [(want.shape, want.dtype) for want in expected]:
+            raise CannotCompileError("its graph returned other shapes or dtypes than the block itself")
+        limit = _GROSS_ERROR_FLOAT if self._device.type == "cpu" else _GROSS_ERROR_TF32
+        in_half = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in (*weights, *expected))
+        if in_half or torch.is_autocast_enabled(self._device.type):
+            limit = _GROSS_ERROR_HALF
+        for got, want in zip(outputs, expected, strict=True):
+            finite = as_real(want).isfinite()
+            wanted = as_real(want).float().where(finite, 0)
+            difference = (as_real(got).float().where(finite, 0) - wanted).norm()
+            if not difference <= limit * wanted.norm() + 1e-6:
+                raise CannotCompileError("its compiled graph gave another answer than the block itself")
+
+
+class BlockReference(EagerReference):
+    """Of a block of library code, which has to show that it is pure."""
+
+    _block: BlockSnapshot
+
+    def run(self) -> None:
+        before = self._block
+        if edited := why_not_as_installed(before.code.files):
+            raise NeedsCaptureError(f"code that may have been edited ({edited})")
+        weights = before.weights()
+        super().run()
+        if self._call.was_rearranged():
+            raise CannotCompileError("it writes into a list or dict that it was given, so it is no pure function")
+        after = BlockSnapshot(before.module, before.substitutes) if before.current_weights() is None else before
+        same_tensors = list(map(id, after.weights())) == list(map(id, weights))
+        if (after.key, after.code.digest) != (before.key, before.code.digest) or not same_tensors:
+            raise NeedsCaptureError("code that changes its own attributes or a global")
+
+    def _run(self) -> Any:
+        """The block's own errors pass through as they are."""
+        module = self._block.module
+        return type(module).forward(module, *self._call.args, **self._call.kwargs)

@@ -1,0 +1,215 @@
+"""Finds the graph for a call: in this process, else in the store, else by compiling it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import shutil
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hotblocks.byte_sizes import format_size
+from hotblocks.compiler.backends import BACKENDS
+from hotblocks.compiler.build import build
+from hotblocks.compiler.events import announce
+from hotblocks.compiler.graph import Graph
+from hotblocks.compiler.guards import failed_guard
+from hotblocks.compiler.progress import progress
+from hotblocks.compiler.request import GraphRequest
+from hotblocks.compiler.rewrites import WITHOUT_KERNELS
+from hotblocks.compiler.store.entry import Entry
+from hotblocks.compiler.store.folders import KeyFolder, Store, size_cap, store_folder
+from hotblocks.compiler.store.search import Search, search_key_folder
+from hotblocks.dtypes import dtype_name
+from hotblocks.errors import CannotCompileError
+
+# Tracing and Inductor keep global state, so a process builds one graph at a time.
+_BUILDING = threading.RLock()
+# The entries that this process has built or loaded. A cap that evicts one is too small for its work.
+_USED: set[Entry] = set()
+# Python numbers are compiled in. One that changes at each step would compile at each step.
+MOST_SCALAR_VARIANTS = 4
+
+
+@dataclass
+class Obtained:
+    graph: Graph
+    backend: str
+    seconds: float
+    why_compiled: str | None  # None if it came from the store
+    users: dict[str, None] = field(default_factory=dict)
+
+
+class GraphCache:
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self._notify = notify
+        self.obtained: list[Obtained] = []
+        self._by_key: dict[tuple[str, str], list[Obtained]] = defaultdict(list)
+        self._failures: dict[tuple[str, str], str] = {}
+        self._forms: dict[tuple[str, str], set[Any]] = defaultdict(set)  # by block and name
+        self._scalar_variants: dict[Any, dict[Any, set[tuple[str, ...]]]] = defaultdict(dict)
+
+    def graph_for(self, request: GraphRequest) -> Graph:
+        with _BUILDING:
+            key = (request.key, request.block.code.digest)
+            found = next((old for old in self._by_key[key] if not failed_guard(old.graph.guards, request.call)), None)
+            if found is None:
+                if key in self._failures:
+                    raise CannotCompileError(self._failures[key])
+                announce("sought", request, self)
+                try:
+                    found = self._obtain(request)
+                except BaseException as error:
+                    announce("failed", request, error)
+                    if isinstance(error, CannotCompileError) and not request.why_not_now:
+                        self._failures[key] = str(error)
+                    raise
+                announce("obtained", request, found)
+                self._by_key[key].append(found)
+                self.obtained.append(found)
+        found.users[request.name] = None
+        return found.graph
+
+    def forget_failures(self) -> None:
+        self._failures.clear()
+
+    def _obtain(self, request: GraphRequest) -> Obtained:
+        start = time.perf_counter()
+        store = Store(store_folder())
+        search, reason = self._look_up(store, request), None
+        if (graph := search.graph) is None:
+            graph, reason = self._compile(store, search, request)
+        if reason is None and WITHOUT_KERNELS in graph.rewrites:
+            self._notify(
+                f"A stored graph is slower than it could be: it was built {WITHOUT_KERNELS}. "
+                "Once they do, run `hotblocks cache clear`."
+            )
+        return Obtained(graph, request.backend, time.perf_counter() - start, reason)
+
+    def _look_up(self, store: Store, request: GraphRequest) -> Search:
+        key_folder = store.key_folder(request.key)
+        search = search_key_folder(key_folder, request)
+        if search.refusal:
+            key_folder.close_to_others()
+            search = search_key_folder(key_folder, request)
+        if search.refusal:
+            self._notify(f"The graphs in {store.root} are not used, and new ones will not be kept: {search.refusal}.")
+        if search.entry:
+            search.entry.record_use()
+            _USED.add(search.entry)
+        return search
+
+    def _compile(self, store: Store, miss: Search, request: GraphRequest) -> tuple[Graph, str | None]:
+        """The graph, and why it was compiled: None if another process got there first."""
+        try:
+            self._check_worth_building(request)
+        except CannotCompileError:
+            # Without this, a copied store on a machine with no compiler would be passed over in silence.
+            if fault := next(iter(miss.unsound.values()), None if miss.failed_guard else miss.stale):
+                self._notify(f"The stored graph of {request.name} cannot be used: {fault}.")
+            raise
+        if not request.settings.inductor.holds_across_processes:
+            self._notify("Each process compiles again, since Inductor is set to run code that has no `uuid` method.")
+        cap = size_cap()  # a mistake in it should not wait for the compiler
+        request.reference.run()
+        with self._place_to_build(store, miss, request) as (place, key_folder):
+            search = self._look_up(place, request)
+            if search.graph is not None:
+                return search.graph, None
+            reason = self._explain_miss(search if place is store else miss, request)
+            for unsound in search.unsound:
+                unsound.remove()
+            with progress(f"Compiling {request.name} ({reason})"), key_folder.draft() as draft:
+                graph, facts = build(request, draft)
+                entry = self._publish(draft, {**facts, "about": _about(request)})
+        if entry is not None:
+            _USED.add(entry)
+            if _USED & place.shrink(cap, keep=entry).keys():
+                self._notify(
+                    f"The store's cap of {format_size(cap)} cannot hold all the graphs that this process uses, so the "
+                    "next one will compile some again. Raise HOTBLOCKS_CACHE_SIZE."
+                )
+        return graph, reason
+
+    @contextlib.contextmanager
+    def _place_to_build(self, store: Store, miss: Search, request: GraphRequest) -> Iterator[tuple[Store, KeyFolder]]:
+        """A locked key folder: in the store if that can be written, else in a temporary one."""
+        waiting = functools.partial(progress, f"Waiting for another process to compile {request.name}")
+        with contextlib.ExitStack() as held:
+            try:
+                store.open_for_writing()
+                held.enter_context(store.key_folder(request.key).locked(waiting))
+            except OSError as error:
+                if not miss.refusal:  # which has been told already
+                    self._notify(
+                        f"Newly compiled blocks will not be kept, since {store.root} cannot be written "
+                        f"({error.strerror or error}). To keep them, set HOTBLOCKS_CACHE to a folder of your own."
+                    )
+                store = Store(_temporary_store())
+                held.enter_context(store.key_folder(request.key).locked(waiting))
+            yield store, store.key_folder(request.key)
+
+    def _check_worth_building(self, request: GraphRequest) -> None:
+        if reason := request.why_not_now or BACKENDS[request.backend].why_unusable(request.device):
+            raise CannotCompileError(reason)
+        call = request.call
+        shapes = tuple(shape for at, shape in enumerate(call.shapes) if at not in call.free_numbers)
+        values = (*call.scalars, *map(str, call.free_numbers.values()))
+        self._forms[request.block.key, request.name].add(call.form)
+        seen = self._scalar_variants[request.block.key, call.form].setdefault(shapes, set())
+        if values not in seen and len(seen) >= MOST_SCALAR_VARIANTS:
+            raise CannotCompileError(
+                f"a Python number or string among its arguments has had over {MOST_SCALAR_VARIANTS} values, "
+                "and each needs a graph of its own. Pass it as a tensor"
+            )
+        seen.add(values)
+
+    def _explain_miss(self, search: Search, request: GraphRequest) -> str:
+        for fault in search.unsound.values():
+            self._notify(f"Rebuilding the stored graph of {request.name}: {fault}.")
+        if search.unsound:
+            return "its stored graph was unsound"
+        if search.failed_guard:
+            return f"the stored graph needs {search.failed_guard}"
+        if search.stale:
+            self._notify(f"Rebuilding the stored graph of {request.name}: {search.stale}.")
+            return search.stale
+        if len(set().union(*self._scalar_variants[request.block.key, request.call.form].values())) > 1:
+            return "a Python number or string among its arguments has a new value"
+        if len(self._forms[request.block.key, request.name]) > 1:
+            return "its arguments have another form than before, as when a mask is None in only some calls"
+        return "not in the store yet"
+
+    def _publish(self, draft: Path, facts: dict[str, Any]) -> Entry | None:
+        try:
+            return Entry.publish(draft, facts)
+        except OSError as error:
+            self._notify(f"A compiled block could not be kept in {draft.parents[1]} ({error.strerror}).")
+            return None
+
+
+def _about(request: GraphRequest) -> dict[str, Any]:
+    """For `hotblocks cache list`, which cannot read it out of the key."""
+    first = request.call.tensors[0] if request.call.tensors else None
+    return {
+        "name": request.name,
+        "backend": request.backend,
+        "device": request.device.type,
+        "dtype": None if first is None else dtype_name(first.dtype),
+        "shape": None if first is None else list(first.shape),
+        "dynamic": bool(request.symbolic),
+    }
+
+
+@functools.cache
+def _temporary_store() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="hotblocks-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

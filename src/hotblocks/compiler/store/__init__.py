@@ -1,0 +1,1 @@
+"""The folder on disk in which compiled graphs are kept."""

@@ -1,0 +1,140 @@
+"""Says why compiling failed, from a log or an exception. Imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hotblocks.errors import HotblocksError
+from hotblocks.failures.cleaning import Log
+from hotblocks.failures.frames import Frame, users_frame
+from hotblocks.failures.ranking import MOST_RANKS, Fault, Sighting, judge
+from hotblocks.failures.text import line_at, locate
+
+LARGEST_LOG = 256 * 1024**2
+TOO_LARGE = "is over 256 MB, the most that `explain` reads. Pass its end, as in `tail -c 50000000 LOG`."
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: str  # "error", or "warning" if the program went on
+    cause: str
+    frame: Frame | None
+    evidence: str
+    detail: str | None  # a second line of the log that says what to change
+    fix: str
+    hotblocks: str | None
+    short: str  # "cause. Fix" with no closing stop, to go inside another message
+    rank: str | None
+    folded: list[Finding]  # the same error from other ranks, then warnings
+
+
+@dataclass(frozen=True)
+class Explanation:
+    findings: list[Finding]  # the root cause first
+    other_error: str | None = None  # what stopped the run, where that is no compile fault that is known
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": 1, "findings": [dataclasses.asdict(finding) for finding in self.findings]}
+
+    def __str__(self) -> str:
+        if self.findings:
+            return "\n\n".join("\n".join(_lines(finding)) for finding in self.findings)
+        stop = f"\nThe run stopped at: {self.other_error}" if self.other_error else ""
+        return f"No compile fault was recognised in this log.{stop}"
+
+
+def explain(text: str) -> Explanation:
+    """Find the compile faults in a log from any use of torch.compile or torch.export."""
+    if not isinstance(text, str):
+        raise HotblocksError(f"explain takes a log's text, not a {type(text).__name__}. Read or format it as a str.")
+    if len(text) > LARGEST_LOG:
+        raise HotblocksError(f"The log {TOO_LARGE}")
+    verdict = judge(Log(text))
+    if not verdict.faults:
+        return Explanation([], verdict.other_error)
+    fatal = [fault for fault in verdict.faults if fault.first.is_fatal]
+    findings = [_with_ranks(fault, verdict.faults) for fault in fatal or verdict.faults]
+    if fatal:
+        shown = {finding.kind for finding in findings}
+        rest = [fault.first for fault in verdict.faults[len(fatal) :]]
+        findings[0].folded.extend(_finding(s, [s]) for s in rest if s.is_warning or s.wording.kind not in shown)
+    return Explanation(findings)
+
+
+def explain_error(error: BaseException) -> Finding | None:
+    """The root finding of an exception, its chain and its traceback."""
+    findings = explain("".join(traceback.format_exception(error))[-LARGEST_LOG:]).findings
+    return findings[0] if findings else None
+
+
+def _with_ranks(fault: Fault, faults: list[Fault]) -> Finding:
+    main = fault.latest if fault.first.is_fatal else fault.first
+    alike = [other.first for other in faults if other.first.wording.kind == main.wording.kind]
+    finding = _finding(main, [main, *alike])
+    others = [sighting for sighting in fault.ranks.values() if sighting.stream is not main.stream]
+    finding.folded.extend(_finding(sighting, [sighting]) for sighting in others[:MOST_RANKS])
+    return finding
+
+
+def _finding(sighting: Sighting, alike: list[Sighting]) -> Finding:
+    wording = sighting.wording
+    details = (
+        line_at(other.report.message, at)
+        for other in alike
+        for phrase in wording.details
+        if (at := locate(phrase, other.report.message)) >= 0
+    )
+    evidence = line_at(sighting.report.message, sighting.at).removeprefix("^")
+    return Finding(
+        kind=wording.kind,
+        severity="warning" if sighting.is_warning else "error",
+        cause=wording.cause,
+        frame=next(filter(None, map(_frame, alike)), None),
+        evidence=evidence,
+        detail=next((detail for detail in details if detail.removeprefix("^") != evidence), None),
+        fix=wording.fix,
+        hotblocks=wording.hotblocks,
+        short=wording.short,
+        rank=sighting.stream.rank,
+        folded=[],
+    )
+
+
+def _frame(sighting: Sighting) -> Frame | None:
+    report = sighting.report
+    if report.is_error and sighting.wording.level != "warning":
+        return users_frame(report.traced, report.stack, report.messages[-1][:20_000])
+    # A notice's frames follow it, up to the next blank line.
+    text = next((text for text in report.messages if locate(sighting.phrase, text) >= 0), "")
+    return users_frame(text[locate(sighting.phrase, text) :][:4000].partition("\n\n")[0])
+
+
+def _lines(finding: Finding) -> Iterator[str]:
+    yield f"{finding.kind} ({finding.severity}{f', rank {finding.rank}' if finding.rank else ''})"
+    yield _paragraph("Cause", finding.cause)
+    # Text from the log is never wrapped, so none of it can start a line, where CI systems look for commands.
+    for label, quoted in (("Where", finding.frame), ("Evidence", finding.evidence), ("Detail", finding.detail)):
+        if quoted:
+            yield f"  {label + ':':<11}{quoted}"
+    yield _paragraph("Fix", finding.fix)
+    if finding.hotblocks:
+        yield f"  hotblocks: {finding.hotblocks}"
+    repeats = [other for other in finding.folded if (other.kind, other.severity) == (finding.kind, finding.severity)]
+    if ranks := [other.rank for other in repeats if other.rank]:
+        more = " and perhaps more" * (len(ranks) == MOST_RANKS)
+        yield f"  Also:      the same on rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}{more}"
+    for other in finding.folded:
+        if other not in repeats:
+            yield f"  Also:      {other.kind} ({other.severity}): {other.evidence}"
+
+
+def _paragraph(label: str, text: str) -> str:
+    indents = {"initial_indent": f"  {label + ':':<11}", "subsequent_indent": " " * 13}
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]

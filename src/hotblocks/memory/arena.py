@@ -1,0 +1,126 @@
+"""The one buffer on the device that streamed weights pass through. It never moves, so CUDA graphs work over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotblocks._torch import pytree
+from hotblocks.memory.cells import Cell
+from hotblocks.memory.plans import Plan, UnitKey
+from hotblocks.memory.prefetchers import Prefetcher
+from hotblocks.memory.schedule import Schedule
+from hotblocks.memory.sources import Source
+from hotblocks.memory.streams import Mark
+from hotblocks.memory.units import Unit
+
+
+@dataclass
+class _Arrival:
+    sources: Sequence[Source]
+    transfer: Future[Mark] | None  # None once it has been waited for
+
+
+class Arena:
+    """Its caller runs one unit at a time."""
+
+    def __init__(self, plan: Plan, units: Mapping[UnitKey, Unit], prefetcher: Prefetcher) -> None:
+        self.units, self._prefetcher = units, prefetcher
+        prefetcher.serve(units.values())
+        self.bytes_moved = 0
+        self._size = plan.arena_bytes
+        self._buffer: Tensor | None = None
+        self._schedule = Schedule(plan.phases)
+        self._arrivals: dict[UnitKey, _Arrival] = {}
+
+    @property
+    def allocated_bytes(self) -> int:
+        return 0 if self._buffer is None else self._size
+
+    def run(self, keys: Sequence[UnitKey], work: Callable[[int], Any]) -> Any:
+        """Call `work`, with the weights' offset, while their modules hold them. Several units must all be kept ones."""
+        try:
+            self._prefetcher.begin()
+            with ExitStack() as held:
+                for key in keys:
+                    offset, unit = self._fetch(key), self.units[key]
+                    held.enter_context(unit.held_in(self._part(offset, unit)))
+                result = work(offset)
+        except BaseException:
+            # It may have come between deciding on a copy and starting it, so nothing in the arena is trusted.
+            self._drop_contents()
+            raise
+        return self._owned(result)
+
+    def keep_uncounted_writes(self, key: UnitKey) -> None:
+        """While the unit runs."""
+        unit = self.units[key]
+        unit.keep_uncounted_writes(self._part(self._schedule.offsets[key], unit), self._arrivals[key].sources)
+
+    def owner_of(self, cells: Collection[Cell]) -> UnitKey | None:
+        for key, unit in self.units.items():
+            if {vars(weight).get("cell") for weight in unit.weights}.issuperset(cells) and unit.is_intact():
+                return key
+        return None
+
+    def values_of(self, key: UnitKey, offset: int) -> dict[Cell, Tensor]:
+        return self.units[key].values_in(self._part(offset, self.units[key]))
+
+    def release(self) -> None:
+        """Give the memory back. Running a unit takes it again."""
+        self._drop_contents()
+        self._prefetcher.finish()
+        self._buffer = None
+
+    def _drop_contents(self) -> None:
+        arrivals, self._arrivals = self._arrivals, {}
+        self._schedule.offsets.clear()
+        for unit in self.units.values():
+            unit.put_back()
+        for arrival in arrivals.values():
+            if arrival.transfer is not None:
+                arrival.transfer.cancel()
+
+    def _fetch(self, key: UnitKey) -> int:
+        if key not in self._arrivals or self._arrivals[key].sources != self.units[key].sources():
+            self._schedule.forget(key)
+        for load in self._schedule.enter(key):
+            unit = self.units[load.unit]
+            if load.unit != key and not unit.is_intact():
+                self._arrivals.pop(load.unit, None)
+                continue
+            sources = unit.sources()
+            self._arrivals[load.unit] = _Arrival(
+                sources, self._prefetcher.start(unit, sources, self._part(load.offset, unit))
+            )
+            self.bytes_moved += unit.size
+        arrival = self._arrivals[key]
+        if arrival.transfer is not None:
+            self._prefetcher.wait(arrival.transfer)
+            arrival.transfer = None
+        return self._schedule.offsets[key]
+
+    def _part(self, offset: int, unit: Unit) -> Tensor:
+        with torch.inference_mode(False):
+            if self._buffer is None:
+                self._buffer = self._prefetcher.allocate(self._size)
+            return self._buffer[offset : offset + unit.size]
+
+    def _owned(self, result: Any) -> Any:
+        """A layer may return a view of its weights, as a table of positions does."""
+        assert self._buffer is not None
+        start = self._buffer.data_ptr()
+
+        def is_in_arena(leaf: Any) -> bool:
+            is_plain = type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+            return is_plain and 0 <= leaf.data_ptr() - start < self._size
+
+        if not any(map(is_in_arena, pytree.tree_leaves(result))):
+            return result
+        return pytree.tree_map(lambda leaf: leaf.clone() if is_in_arena(leaf) else leaf, result)

@@ -1,0 +1,108 @@
+"""The place `weights` of a chain."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from hotblocks import _torch
+from hotblocks.compiler.snapshot.provenance import is_library, package_of
+from hotblocks.errors import HotblocksError
+from hotblocks.model.chain import CallKind, ForwardCall, Rest, chain_of
+
+
+class Gate:
+    """Brings a streamed block's weights onto the device for the length of its call.
+
+    A gate also stands at each entrance of a model that streams, and has the pager check its plan there.
+    """
+
+    def __init__(self, module: nn.Module, name: str, model: nn.Module, pager: Any, *, is_entrance: bool) -> None:
+        self.module, self.name, self.pager, self.is_entrance = module, name, pager, is_entrance
+        self.model = weakref.ref(model)  # The pager holds the blocks, and they must not keep a deleted model alive.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "model": self.model()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=weakref.ref(state["module"] if state["model"] is None else state["model"]))
+
+    def __call__(self, rest: Rest, call: ForwardCall) -> Any:
+        pager = self.pager
+        with pager.lock:
+            if pager.running is self.module:  # Other code wrapped this gate, and a later plan put one round that.
+                return rest(call)
+            if pager.running is not None:  # One unit is calling another, whose weights then read themselves.
+                return self._uncompiled("it was called from inside another streamed block", rest, call)
+            if pager.replan_if_changed(self):
+                chain = chain_of(self.module)
+                return chain.resume(call) if chain else rest(call)
+            if not self.is_entrance:
+                return self._with_weights(rest, call)
+            with pager.model_call(self.name):
+                return self._with_weights(rest, call)
+
+    def _with_weights(self, rest: Rest, call: ForwardCall) -> Any:
+        units = self.pager.units_of(self.module)
+        if not units or call.kind is CallKind.TRACED:  # An executor stands aside for a tracer by itself, and says so.
+            return rest(call)
+        if call.kind is CallKind.TRAINING:
+            if self.module.training:
+                raise HotblocksError(
+                    f"{self.name} cannot be trained while its weights stream, since the backward pass needs them after "
+                    "their memory has been reused. Leave `memory` out, or call .eval() and use torch.no_grad()."
+                )
+            return self._uncompiled(
+                "its weights stream, slowly, while gradients are on. Use torch.no_grad()", rest, call
+            )
+        is_watched = False
+
+        def watched_work(offset: int) -> Any:
+            nonlocal is_watched
+            call.arena_offset = offset
+            result = rest(call)
+            if is_watched := self._may_have_written_unseen(call):
+                self.pager.keep_uncounted_writes(self.module)
+            return result
+
+        result = self.pager.run(self.module, watched_work)
+        are_free = (
+            [unit.release_kept_views() for unit in units] if is_watched and self._may_have_kept_weights(call) else []
+        )
+        if not all(are_free):
+            self.pager.release()  # The view keeps that memory, and no other weight must turn up in it.
+            raise HotblocksError(
+                f"A {type(self.module).__name__} of {self.name}, or a hook in it, keeps a view of a streamed weight, "
+                "whose memory is used again after the call. Keep the Parameter itself, or a clone."
+            )
+        return result
+
+    def _may_have_kept_weights(self, call: ForwardCall) -> bool:
+        """An executor that has tried to compile may hold some itself. With a hook inside, it does not try."""
+        inside = list(self.module.modules())[1:]
+        return not _is_compiled(call) or any(any(_torch.hook_tables(layer)) for layer in inside)
+
+    def _may_have_written_unseen(self, call: ForwardCall) -> bool:
+        """Graphs and the libraries' own layers do not write through `.data`. Other code that runs eager might."""
+        if call.chain.executor and not call.chain.executor.has_run_eager():
+            return False
+        return any(_torch.global_hook_tables()) or any(map(self._brings_other_code, self.module.modules()))
+
+    def _brings_other_code(self, layer: nn.Module) -> bool:
+        if layer is not self.module and ("forward" in vars(layer) or any(_torch.hook_tables(layer))):
+            return True
+        owners = layer, vars(layer).get("processor", layer)
+        return not all(is_library(package_of(type(owner))) for owner in owners)
+
+    def _uncompiled(self, reason: str, rest: Rest, call: ForwardCall) -> Any:
+        if call.chain.executor and _is_compiled(call):
+            call.chain.executor.fall_back(reason)
+            return call.eagerly()
+        self.pager.notify(self.name, f"A layer of {self.name} runs without read-ahead: {reason}.")
+        return rest(call)
+
+
+def _is_compiled(call: ForwardCall) -> bool:
+    return call.chain.executor is not None and call.chain.executor.compiles_block

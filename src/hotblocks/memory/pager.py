@@ -1,0 +1,262 @@
+"""Keeps a pipeline's weights within its budget: carries out the plan, and makes another when the models change."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from hotblocks.memory import offload, streamed
+from hotblocks.memory.arena import Arena
+from hotblocks.memory.budget import Budget, held_bytes
+from hotblocks.memory.cells import Cell
+from hotblocks.memory.gate import Gate
+from hotblocks.memory.plans import Plan, UnitKey
+from hotblocks.memory.prefetchers import Prefetcher, open_prefetcher
+from hotblocks.memory.units import Unit, find_groups
+from hotblocks.model import offload_hooks
+from hotblocks.model.chain import Installation, attach, executor_of, remove_gates
+from hotblocks.model.components import entrances_of, main_weight, on_device
+
+
+class Host(Protocol):
+    """What the pager needs of a component's state."""
+
+    installation: Installation
+
+    def notify(self, message: str) -> None: ...
+
+
+class Pager:
+    def __init__(self, budget: Budget, fit_to_plan: Callable[..., Host]) -> None:
+        """`fit_to_plan(model, cut=...)` gives a component the executors that suit a new plan."""
+        self.budget, self._fit_to_plan = budget, fit_to_plan
+        self._hosts: WeakValueDictionary[str, Host] = WeakValueDictionary()
+        self.lock = threading.RLock()
+        self.running: object = None  # the module or operation that has weights in the arena right now
+        self.plan: Plan | None = None
+        self.peak_bytes = 0
+        self.notes: dict[str, None] = {}
+        # Weakly, since people delete a text encoder to get its memory back.
+        self._components: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
+        self._states: dict[str, list[Any]] = {}
+        self._keys: dict[nn.Module, list[UnitKey]] = {}
+        self._mergeable: dict[str, list[Any]] = {}
+        self._prefetcher: Prefetcher | None = None
+        self._arena: Arena | None = None
+        self._moved_in_last_call: dict[str, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy starts empty, so that copying one component does not copy them all. Each joins it when it is called.
+        # Resident ones have no gate to do so by, so their share is set aside.
+        plan = self.plan
+        resident = sum(sizes.total for sizes in plan.components if not plan.phase_of(sizes.name)) if plan else 0
+        return Pager, (replace(self.budget, set_aside=resident), self._fit_to_plan)
+
+    # Planning
+
+    def start(self, components: dict[str, nn.Module], plan: Plan) -> None:
+        """The components have their states, and those in the plan are on its device."""
+        self._components.update(components)
+        self._arrange(plan)
+
+    def name_among_others(self, model: object) -> str | None:
+        names = [name for name, other in self._components.items() if other is model]
+        return names[0] if names and len(self._components) > 1 else None
+
+    def rejoin(self, name: str, model: nn.Module) -> None:
+        """It has been given other options, and stays in the pipeline's budget."""
+        with self.lock:
+            self._components[name] = model
+            self._replan()
+
+    def leave(self, model: nn.Module) -> None:
+        with self.lock:
+            self.release()
+            self._components = WeakValueDictionary({n: m for n, m in self._components.items() if m is not model})
+            for module in model.modules():
+                self._keys.pop(module, None)
+            self._states = {}
+
+    def release(self) -> None:
+        """Give the arena's memory back, until the next call."""
+        with self.lock:
+            if self._arena:
+                self._arena.release()
+
+    def replan_if_changed(self, gate: Gate) -> bool:
+        """After a LoRA, `.to()` or new layers. Values that were written need no new plan."""
+        if (model := gate.model()) is None:
+            return False
+        self._components.setdefault(gate.name, model)
+        unchanged = len(self._states) == len(self._components) and all(
+            unit.is_intact() for unit in self.units_of(gate.module)
+        )
+        if unchanged and gate.is_entrance:
+            # A text encoder or VAE runs once an image, which is often enough to look at the resident components.
+            names = [gate.name] if gate.name in self._denoisers() else self._components
+            unchanged = all(self._states.get(name) == _state(self._components[name]) for name in names)
+        if not unchanged:
+            self._replan()
+        return not unchanged
+
+    def _replan(self) -> None:
+        self._states = {}  # Should this fail or be interrupted, the next call tries again.
+        self.release()
+        components = dict(self._components)
+        offload_hooks.refuse(components, accelerate_too=True)
+        device = main_weight(components).device
+        self._arrange(self.budget.plan(on_device(components, device), device))
+
+    def _arrange(self, plan: Plan) -> None:
+        device = torch.device(plan.device)
+        paged = {name: model for name, model in self._components.items() if plan.phase_of(name)}
+        for model in paged.values():
+            offload.move_out(model, device)
+        for name, model in self._components.items():
+            offload.move_in(model, only_fixed=name in paged, streaming=paged.values(), note=self.notes.setdefault)
+            remove_gates(model)
+            self._hosts[name] = self._fit_to_plan(model, cut=not plan.keeps_whole(name))
+        units = self._make_units(paged, device)
+        self._keys = {}
+        self._mergeable = {
+            name: [module for module in model.modules() if "merged_adapters" in vars(module)]
+            for name, model in paged.items()
+        }
+        for name, model in paged.items():
+            self._place_gates(name, model, {key: unit for key, unit in units.items() if key[0] == name})
+        self._arena = None
+        if units:
+            if self._prefetcher is None or self._prefetcher.device != device:
+                self._prefetcher = open_prefetcher(device, self.notes.setdefault)
+            self._arena = Arena(plan, units, self._prefetcher)
+            for unit in units.values():
+                unit.weights[0].on_move = self.release  # `.to("cpu")` is how people get a GPU's memory back.
+        self.plan = plan
+        self._note_peak()
+        self._states = {name: _state(model) for name, model in self._components.items()}
+
+    def _make_units(self, paged: dict[str, nn.Module], device: torch.device) -> dict[UnitKey, Unit]:
+        """Those that have not changed are used again, since their weights may be pinned already."""
+        old = self._arena.units.values() if self._arena else ()
+        intact = {(*unit.modules, *map(id, unit.weights)): unit for unit in old if unit.is_intact()}
+        return {
+            (name, index): intact.get((*group.modules, *map(id, group.weights))) or Unit(group, device)
+            for name, model in paged.items()
+            for index, group in enumerate(find_groups(model))
+        }
+
+    def _place_gates(self, name: str, model: nn.Module, units: dict[UnitKey, Unit]) -> None:
+        # A region that holds several units, as an uncut UNet does, needs them all at once.
+        regions = (module for module in model.modules() if getattr(executor_of(module), "compiles_block", False))
+        region_of = {layer: region for region in regions for layer in region.modules()}
+        keys: dict[nn.Module, list[UnitKey]] = defaultdict(list)
+        for key, unit in units.items():
+            for module in dict.fromkeys(region_of.get(module, module) for module in unit.modules):
+                keys[module].append(key)
+        self._keys |= keys
+        entrances = entrances_of(model)
+        for module in dict.fromkeys((*keys, *entrances)):
+            gate = Gate(module, name, model, self, is_entrance=module in entrances)
+            attach(module, self._hosts[name].installation).put("weights", gate)
+
+    def _denoisers(self) -> list[str]:
+        return [sizes.name for sizes in self.plan.components if sizes.every_step] if self.plan else []
+
+    # Running
+
+    def units_of(self, module: nn.Module) -> list[Unit]:
+        return [self._arena.units[key] for key in self._keys.get(module, ())] if self._arena else []
+
+    def run(self, module: nn.Module, work: Callable[[int], Any]) -> Any:
+        return self._run(module, self._keys[module], work)
+
+    def keep_uncounted_writes(self, module: nn.Module) -> None:
+        assert self._arena is not None
+        for key in self._keys[module]:
+            self._arena.keep_uncounted_writes(key)
+
+    def _lend(self, cells: Collection[Cell], operation: streamed.Operation) -> Any:
+        """For a model that uses a block's layer from outside the block, as DiT does."""
+        with self.lock:
+            arena = self._arena
+            if self.running is not None or arena is None or (key := arena.owner_of(cells)) is None:
+                return NotImplemented
+            return self._run(operation, [key], lambda offset: operation(arena.values_of(key, offset)))
+
+    def _run(self, user: object, keys: list[UnitKey], work: Callable[[int], Any]) -> Any:
+        assert self._arena is not None
+        caches_casts = torch.is_autocast_cache_enabled()
+        try:
+            self.running = user
+            torch.set_autocast_cache_enabled(False)  # or autocast would keep a copy of each weight that passes
+            result = self._arena.run(keys, work)
+            self.running = None  # not under `finally`, where Ctrl-C could skip it
+        except BaseException:
+            self.running = None
+            raise
+        finally:
+            torch.set_autocast_cache_enabled(caches_casts)
+        return result
+
+    @contextmanager
+    def model_call(self, name: str) -> Iterator[None]:
+        for module in self._mergeable.get(name, ()):
+            # peft would do this inside the layer's call, through `.data`, where the write would be to a slot.
+            if module.merged and module.disable_adapters:
+                module.unmerge()
+        arena = self._arena
+        moved_before, streamed.READS.largest = arena.bytes_moved if arena else 0, 0
+        outer_lender, streamed.READS.lender = streamed.READS.lender, self._lend
+        try:
+            yield
+        finally:
+            streamed.READS.lender = outer_lender
+        self._moved_in_last_call[name] = arena.bytes_moved - moved_before if arena else 0
+        if beside := streamed.READS.largest:
+            self.notes[f"{name} computed with weights of several blocks at once, outside the budget."] = None
+        self._note_peak(beside)
+
+    def notify(self, name: str, message: str) -> None:
+        if host := self._hosts.get(name):
+            host.notify(message)
+
+    # Accounts
+
+    def outgrown(self) -> str | None:
+        """Only a model that streams has gates, and so can make a new plan by itself."""
+        plan = self.plan
+        if plan is None or plan.streams or plan.budget is None or self.budget.memory.is_auto:
+            return None
+        if held_bytes(dict(self._components), torch.device(plan.device)) <= plan.budget:
+            return None
+        return "The weights have outgrown `memory` since it was set. Call optimize again to stream them."
+
+    def bytes_moved_per_step(self) -> int:
+        return sum(self._moved_in_last_call.get(name, 0) for name in self._denoisers())
+
+    def seconds_waited(self) -> float:
+        with self.lock:
+            return self._prefetcher.seconds_waited() if self._prefetcher else 0.0
+
+    def _note_peak(self, beside: int = 0) -> None:
+        if self.plan:
+            arena = self._arena.allocated_bytes if self._arena else 0
+            self.peak_bytes = max(self.peak_bytes, self.plan.weight_bytes - self.plan.arena_bytes + arena + beside)
+
+
+def _state(model: nn.Module) -> list[Any]:
+    """All that a plan depends on, and that a hook which moves weights would change."""
+    state: list[Any] = []
+    for module in model.modules():
+        attributes = vars(module)
+        state.append((id(module), "_hf_hook" in attributes, *getattr(attributes.get("_diffusers_hook"), "hooks", ())))
+        state += [(id(each), type(each), each.dtype, each.device) for each in module.parameters(recurse=False)]
+    return state

@@ -1,0 +1,147 @@
+"""From sizes and a budget to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
+
+from hotblocks.byte_sizes import format_size
+from hotblocks.errors import HotblocksError
+from hotblocks.memory.plans import Manual, Phase, Plan, Sizes, UnitKey
+
+# One slot computes while the other fills. A third would hide no more, and is better spent on keeping a block.
+_SLOTS = 2
+
+
+def make_plan(components: Sequence[Sizes], memory: int | Mapping[str, Manual], device: str) -> Plan:
+    movable = [sizes for sizes in components if sizes.units]
+    if not isinstance(memory, int):
+        return Plan(device, None, tuple(components), tuple(_as_told(group, memory) for group in _groups(movable)))
+    if memory < (least := smallest_budget(components)):
+        raise HotblocksError(
+            f"A memory budget of {format_size(memory)} is too small for this model's largest block and its buffers. "
+            f"The smallest that works is {format_size(least)} ({least} bytes)."
+        )
+    if memory >= sum(sizes.total for sizes in components):
+        return Plan(device, memory, tuple(components))
+    paged = _choose_paged(components, memory)
+    room = memory - _held_throughout(components, paged)
+    return Plan(device, memory, tuple(components), tuple(_fit(group, room) for group in _groups(paged)))
+
+
+def smallest_budget(components: Sequence[Sizes]) -> int:
+    movable = [sizes for sizes in components if sizes.units]
+    return min(_held_throughout(components, movable) + _largest_unit(movable), _held_throughout(components, ()))
+
+
+def _held_throughout(components: Sequence[Sizes], paged: Collection[Sizes]) -> int:
+    return sum(sizes.fixed if sizes in paged else sizes.total for sizes in components)
+
+
+def _largest_unit(components: Sequence[Sizes]) -> int:
+    return max((size for sizes in components for size in sizes.units), default=0)
+
+
+def _groups(components: Sequence[Sizes]) -> list[list[Sizes]]:
+    """Those that run together. The denoiser comes last in a step, and is the largest."""
+    together = sorted((sizes for sizes in components if sizes.every_step), key=lambda sizes: sizes.total)
+    return [group for group in (together, *([sizes] for sizes in components if not sizes.every_step)) if group]
+
+
+def _choose_paged(components: Sequence[Sizes], budget: int) -> list[Sizes]:
+    """Leave components out of the arena while the rest still have a whole ring: first the denoiser, then the small."""
+    paged = [sizes for sizes in components if sizes.units]
+    for group in sorted(_groups(paged), key=lambda group: (not group[0].every_step, group[0].total)):
+        rest = [sizes for sizes in paged if sizes not in group]
+        if _held_throughout(components, rest) + _SLOTS * _largest_unit(rest) > budget:
+            break
+        paged = rest
+    return paged
+
+
+def _fit(group: Sequence[Sizes], room: int) -> Phase:
+    sizes, blocks = _units(group)
+    if sum(sizes.values()) <= room:
+        return _phase(group, sizes, slots=0, bytes_ahead=_SLOTS * max(sizes.values()))
+    for slots in range(_SLOTS, 0, -1):
+        # Keeping an outsize unit, such as a vocabulary, can take less than slots that are large enough for it.
+        choices = []
+        for slot_bytes in sorted(set(sizes.values()), reverse=True):
+            kept = [key for key, size in sizes.items() if size > slot_bytes]
+            spare = room - slots * slot_bytes - sum(sizes[key] for key in kept)
+            if spare >= 0:
+                choices.append(_fill(sizes, blocks, kept, spare))
+        if choices:
+            best = max(choices, key=lambda kept: sum(sizes[key] for key in kept))
+            return _phase(group, best, slots, bytes_ahead=room if slots > 1 else max(sizes.values()))
+    raise AssertionError("the smallest budget holds one slot")
+
+
+def _fill(sizes: Mapping[UnitKey, int], blocks: Sequence[UnitKey], kept: Sequence[UnitKey], spare: int) -> set[UnitKey]:
+    """Small layers first: one in a slot keeps a block out, and computes for too short a time to hide that."""
+    chosen = set(kept)
+    largest_block = max((sizes[key] for key in blocks), default=0)
+    for key in sorted(sizes.keys() - chosen - set(blocks), key=lambda key: (sizes[key], key)):
+        if sizes[key] <= min(spare, largest_block):
+            chosen.add(key)
+            spare -= sizes[key]
+    # Kept blocks are spread evenly by bytes, so that the link is busy throughout a step.
+    others = [key for key in sizes if key not in chosen]
+    total, credit, share = sum(sizes[key] for key in others), 0, 0
+    for size in sorted((sizes[key] for key in others), reverse=True):
+        share += size if share + size <= spare else 0
+    for key in others:
+        credit += sizes[key] * share
+        if credit >= sizes[key] * total:
+            credit -= sizes[key] * total
+            chosen.add(key)
+            spare -= sizes[key]
+    for key in others:
+        if key not in chosen and sizes[key] <= spare:
+            chosen.add(key)
+            spare -= sizes[key]
+    return chosen
+
+
+def _as_told(group: Sequence[Sizes], manuals: Mapping[str, Manual]) -> Phase:
+    sizes, _ = _units(group)
+    kept = {key for component in group for key in _keep_in_runs(component, manuals[component.name])}
+    manual = manuals[group[-1].name]
+    slot_bytes = max((size for key, size in sizes.items() if key not in kept), default=max(sizes.values()))
+    bytes_ahead = manual.blocks_ahead * slot_bytes
+    if manual.most_bytes_ahead is not None:
+        bytes_ahead = min(bytes_ahead, manual.most_bytes_ahead)
+    return _phase(group, kept, min(1 + bytes_ahead // slot_bytes, len(sizes) - len(kept)), bytes_ahead)
+
+
+def _keep_in_runs(component: Sizes, manual: Manual) -> list[UnitKey]:
+    """Grow the runs a block at a time, in turn. What bytes are left go to the other layers."""
+    blocks, runs = component.blocks, max(min(manual.runs, len(component.blocks)), 1)
+    bounds = [run * len(blocks) // runs for run in range(runs + 1)]
+    turns = sorted((at - bounds[run], run, blocks[at]) for run in range(runs) for at in range(*bounds[run : run + 2]))
+    layers = sorted(set(range(len(component.units))) - set(blocks), key=component.units.__getitem__)
+    kept, spare = [], manual.keep_bytes
+    if spare >= component.total - component.fixed:
+        spare = sum(component.units)  # Alignment adds a little, which must not cost whoever asked for all a block.
+    for candidates in ([unit for _, _, unit in turns], layers):
+        for unit in candidates:
+            if component.units[unit] > spare:
+                break
+            kept.append((component.name, unit))
+            spare -= component.units[unit]
+    return kept
+
+
+def _units(group: Sequence[Sizes]) -> tuple[dict[UnitKey, int], list[UnitKey]]:
+    sizes = {(component.name, unit): size for component in group for unit, size in enumerate(component.units)}
+    return sizes, [(component.name, unit) for component in group for unit in component.blocks]
+
+
+def _phase(group: Sequence[Sizes], kept: Collection[UnitKey], slots: int, bytes_ahead: int) -> Phase:
+    sizes, _ = _units(group)
+    slot_bytes = max((size for key, size in sizes.items() if key not in kept), default=0)
+    in_order = [key for key in sizes if key in kept]
+    offsets = accumulate((sizes[key] for key in in_order), initial=slots * slot_bytes)
+    # Beyond its ring, a long run of fetches ahead would only hold up a unit that was not expected.
+    bytes_ahead = min(bytes_ahead, max(slots, _SLOTS) * max(sizes.values()))
+    return Phase(sizes, dict(zip(in_order, offsets, strict=False)), slots, slot_bytes, bytes_ahead, group[0].every_step)

@@ -1,0 +1,83 @@
+"""Which unit to copy where, and when. It moves nothing itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hotblocks.memory.plans import Phase, UnitKey
+
+
+class Load(NamedTuple):
+    unit: UnitKey
+    offset: int
+
+
+class Schedule:
+    """Units run one at a time, in any order. It expects each to be followed by whichever followed it last time."""
+
+    def __init__(self, phases: Sequence[Phase]) -> None:
+        self._phases = {unit: phase for phase in phases for unit in phase.sizes}
+        self._followers: dict[UnitKey, UnitKey] = {}
+        for phase in phases:
+            units = list(phase.sizes)
+            self._followers.update(zip(units, units[1:] + units[: phase.repeats], strict=False))
+        self._last: UnitKey | None = None
+        self.offsets: dict[UnitKey, int] = {}  # of the units that are in the arena, or on their way
+        self._unused: set[UnitKey] = set()  # those of them that have not run since they were fetched
+
+    def enter(self, unit: UnitKey) -> list[Load]:
+        """`unit` is about to run, and all before it have. Returns the copies to start, in order; none disturbs it."""
+        phase, last = self._phases[unit], self._last
+        if last is not None and last != unit:
+            if self._phases[last] is phase:
+                self._followers[last] = unit
+            elif not self._phases[last].repeats:
+                self._followers.pop(last, None)
+        self._last = unit
+        expected = list(self._expected_after(unit))
+        loads = []
+        if unit not in self.offsets:
+            loads.append(self._place(unit, self._free_place(unit, expected, needed=0)))
+        self._unused &= set(expected)
+        ahead = sum(phase.sizes[later] for later in self._unused if later in self.offsets)
+        for position, later in enumerate(expected):
+            if later not in self.offsets:
+                offset = self._free_place(later, [unit, *expected], needed=position + 1)
+                ahead += phase.sizes[later]
+                if offset is None or ahead > phase.bytes_ahead:
+                    break
+                loads.append(self._place(later, offset))
+                self._unused.add(later)
+        return loads
+
+    def forget(self, unit: UnitKey) -> None:
+        """Its copy in the arena is out of date."""
+        self.offsets.pop(unit, None)
+
+    def _expected_after(self, unit: UnitKey) -> Iterator[UnitKey]:
+        seen = {unit}
+        while (follower := self._followers.get(unit)) is not None and follower not in seen:
+            seen.add(unit := follower)
+            yield unit
+
+    def _free_place(self, unit: UnitKey, expected: list[UnitKey], needed: int) -> int | None:
+        """Its own place, or else the slot whose unit is expected last, unless that is among the first `needed`."""
+        phase = self._phases[unit]
+        if unit in phase.kept:
+            return phase.kept[unit]
+        turns = {self.offsets[other]: turn for turn, other in enumerate(expected) if other in self.offsets}
+        slots = range(0, phase.slots * phase.slot_bytes, phase.slot_bytes)
+        offset = max(slots, key=lambda slot: turns.get(slot, len(expected)))
+        return offset if turns.get(offset, len(expected)) >= needed else None
+
+    def _place(self, unit: UnitKey, offset: int | None) -> Load:
+        assert offset is not None
+        end = offset + self._phases[unit].sizes[unit]
+        self.offsets = {
+            other: start
+            for other, start in self.offsets.items()
+            if start >= end or start + self._phases[other].sizes[other] <= offset
+        }
+        self.offsets[unit] = offset
+        return Load(unit, offset)

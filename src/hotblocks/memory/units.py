@@ -1,0 +1,181 @@
+"""A unit: the weights of one block or layer, laid out in one flat buffer so that they move in one transfer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from hotblocks import _torch
+from hotblocks.checksums import checksum
+from hotblocks.memory import sharing
+from hotblocks.memory.cells import Cell
+from hotblocks.memory.plans import Sizes
+from hotblocks.memory.sources import Source, read
+from hotblocks.memory.streamed import StreamedTensor, become, flat, like
+from hotblocks.model.pieces import find_pieces
+
+_IDLE_REFERENCES = 2  # a list's, and that of the call that counts
+_CHECKSUMS: WeakKeyDictionary[Source, bytes] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters that move together, and the modules that run on them: several where all their weights are tied."""
+
+    modules: list[nn.Module]
+    weights: list[nn.Parameter]
+    is_block: bool
+
+
+def find_groups(model: nn.Module) -> list[Group]:
+    groups: dict[tuple[int, ...], Group] = {}
+    for piece in find_pieces(model):
+        if weights := [weight for weight in piece.module.parameters() if _can_move(weight)]:
+            groups.setdefault(tuple(map(id, weights)), Group([], weights, piece.is_block)).modules.append(piece.module)
+    return list(groups.values())
+
+
+def measure(
+    name: str, model: nn.Module, device: torch.device, changing: dict[int, tuple[int, ...]], *, every_step: bool
+) -> Sizes:
+    """`changing` has, by `id`, the weights that are about to be cast or quantised: the bytes of what each becomes."""
+
+    def sizes(weights: Iterable[Tensor]) -> list[int]:
+        return [size for weight in weights for size in changing.get(id(weight), (weight.numel() * weight.itemsize,))]
+
+    groups, weights = find_groups(model), [*model.parameters(), *model.buffers()]
+    moving = {id(weight) for group in groups for weight in group.weights}
+    return Sizes(
+        name,
+        every_step,
+        total=sum(sizes(weights)),
+        fixed=sum(sizes(weight for weight in weights if id(weight) not in moving)),
+        units=tuple(sum(_aligned(size, device) for size in sizes(group.weights)) for group in groups),
+        blocks=tuple(index for index, group in enumerate(groups) if group.is_block),
+    )
+
+
+def _can_move(weight: Tensor) -> bool:
+    """Subclasses, as other libraries' quantised weights are, keep their values in ways that only they know."""
+    is_known = type(weight) in (nn.Parameter, StreamedTensor)
+    return is_known and weight.layout == torch.strided and weight.numel() > 0
+
+
+def _aligned(count: int, device: torch.device) -> int:
+    """As torch's allocators align. Libraries pick kernels by alignment, and another kernel rounds differently."""
+    return count + -count % (64 if device.type == "cpu" else 256)
+
+
+class Unit:
+    """While one of its modules runs, it holds views of the arena. At all other times it holds StreamedTensors."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.weights: list[Any] = group.weights
+        self.modules = group.modules
+        self._layouts = self._current_layouts()
+        *self._starts, self.size = accumulate((_aligned(weight.nbytes, device) for weight in self.weights), initial=0)
+        indices = {id(weight): index for index, weight in enumerate(self.weights)}
+        tables = [_torch.tensor_tables(layer)[0] for module in group.modules for layer in module.modules()]
+        self._places = [
+            (table, name, indices[id(weight)])
+            for table in tables
+            for name, weight in table.items()
+            if id(weight) in indices
+        ]
+        self._views: dict[int, list[Tensor]] = {}
+        self._holders: dict[int, list[int]] = {}  # of each view's memory, as the latest call began
+
+    def is_intact(self) -> bool:
+        """Whether the modules still hold these weights, in these shapes and dtypes."""
+        in_place = all(table.get(name) is self.weights[index] for table, name, index in self._places)
+        return in_place and self._current_layouts() == self._layouts
+
+    def sources(self) -> list[Source]:
+        """Sources compare by identity, so the list is equal to an earlier one until a weight is written to."""
+        return [weight.cell.current() for weight in self.weights]
+
+    def parts(self, buffer: Tensor, sources: Sequence[Source]) -> Iterator[tuple[Source, Tensor]]:
+        """Each source, with its part of a buffer of this unit's bytes."""
+        for source, start in zip(sources, self._starts, strict=True):
+            yield source, buffer[start : start + source.count * source.dtype.itemsize].view(source.dtype)
+
+    @contextmanager
+    def held_in(self, buffer: Tensor) -> Iterator[None]:
+        views = self._views_of(buffer)
+        for view, weight in zip(views, self.weights, strict=True):
+            view.requires_grad = weight.requires_grad  # matmul picks its kernel by this, even with gradients off
+        writes = _torch.write_counts(views)
+        self._holders = {buffer.data_ptr(): list(map(sharing.holders, views))}
+        try:
+            self._exchange(self.weights, views)
+            yield
+        finally:
+            self._exchange(views, self.weights)
+        if _torch.write_counts(views) != writes:
+            self._keep_writes(views, writes)
+
+    def values_in(self, buffer: Tensor) -> dict[Cell, Tensor]:
+        views = zip(self.weights, self._views_of(buffer), strict=True)
+        return {weight.cell: flat(view) for weight, view in views}
+
+    def keep_uncounted_writes(self, buffer: Tensor, sources: Sequence[Source]) -> None:
+        """Those through `.data` or numpy, to what was fetched from `sources`. Finding them takes reading it all."""
+        for weight, view, source in zip(self.weights, self._views_of(buffer), sources, strict=True):
+            if source not in _CHECKSUMS:
+                _CHECKSUMS[source] = checksum(read(source))
+            if checksum(view) != _CHECKSUMS[source]:
+                weight.cell.write(flat(view).clone(), view.device)
+
+    def release_kept_views(self) -> bool:
+        """A Parameter that a call has kept becomes the streamed weight. False if it has kept a view, which cannot."""
+        is_clean = True
+        for address, views in list(self._views.items()):
+            kept = [at for at in range(len(views)) if sys.getrefcount(views[at]) > _IDLE_REFERENCES]
+            # Tracing and CUDA graphs leave holders of their own behind, so only this call's count.
+            has_views = any(sharing.holders(views[at]) > n for at, n in enumerate(self._holders.get(address, ())))
+            if kept or has_views:
+                del self._views[address]
+            with torch.inference_mode(False):
+                for at in kept:
+                    become(views[at], like(self.weights[at], self.weights[at].detach()))
+            is_clean = is_clean and not has_views
+        return is_clean
+
+    def put_back(self) -> None:
+        """Let go of the arena. Even the end of `held_in` can be interrupted."""
+        for views in self._views.values():
+            self._exchange(views, self.weights)
+        self._views.clear()
+
+    def _exchange(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        for table, name, index in self._places:
+            if table.get(name) is old[index]:
+                table[name] = new[index]
+
+    def _views_of(self, buffer: Tensor) -> list[Tensor]:
+        """Each has a storage of its own, so that a compiler sees what it sees of a resident block."""
+        if (address := buffer.data_ptr()) not in self._views:
+            storage, views = buffer.untyped_storage(), list[Tensor]()
+            with torch.inference_mode(False):
+                for weight, start in zip(self.weights, self._starts, strict=True):
+                    own = storage[buffer.storage_offset() + start :][: weight.nbytes]
+                    view = buffer.new_empty(0, dtype=weight.dtype).set_(own, 0, weight.shape, weight.stride())
+                    views.append(nn.Parameter(view, requires_grad=False))
+            self._views[address] = views
+        return self._views[address]
+
+    def _keep_writes(self, views: Sequence[Tensor], writes: Sequence[int]) -> None:
+        for weight, view, before, now in zip(self.weights, views, writes, _torch.write_counts(views), strict=True):
+            if now != before:
+                weight.cell.write(flat(view).clone(), view.device)
+
+    def _current_layouts(self) -> list[tuple[Any, ...]]:
+        return [(type(each), each.dtype, each.device, each.shape, each.stride()) for each in self.weights]

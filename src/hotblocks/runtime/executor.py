@@ -1,0 +1,252 @@
+"""Finds the graph for each call of one block, and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hotblocks import _torch
+from hotblocks.compiler import environment
+from hotblocks.compiler.backends import resolve_backend
+from hotblocks.compiler.build import stage
+from hotblocks.compiler.call import Call, as_real
+from hotblocks.compiler.capture.captured_graph import CapturedGraph
+from hotblocks.compiler.eager_reference import BlockReference, EagerReference
+from hotblocks.compiler.graph import Graph
+from hotblocks.compiler.request import GraphRequest
+from hotblocks.compiler.snapshot.block import BlockSnapshot
+from hotblocks.compiler.tracing import Traceable
+from hotblocks.errors import CannotCompileError, HotblocksError, NeedsCaptureError, NeedsFixedNumbersError, first_line
+from hotblocks.lora.adapters import Adaptation
+from hotblocks.model import attention
+from hotblocks.model.chain import CallKind, Executor, ForwardCall, needs_gradients, own_forward
+from hotblocks.runtime.arguments import ArgumentNormalizer
+from hotblocks.runtime.captures import Captures, foreign_mode
+from hotblocks.runtime.engines import Engines
+from hotblocks.runtime.recent_calls import RecentCalls
+from hotblocks.runtime.recompile_limit import RecompileLimit
+from hotblocks.runtime.state import ComponentState
+from hotblocks.runtime.training import (
+    EAGER_UNDER_A_MODE,
+    NO_TRAINING_IN_A_BUDGET,
+    CutTrainer,
+    Trainer,
+    trainer_for,
+)
+
+_MOST_REMEMBERED_CALLS = 256
+_ANY_KERNEL = contextlib.nullcontext()
+
+
+class _Snapshot(NamedTuple):
+    block: BlockSnapshot
+    adaptation: Adaptation
+    attention_kernel: SDPBackend | None
+
+
+class BlockExecutor(Executor):
+    """Runs a block in the first of three ways that is sure to be right.
+
+    1. Library code that holds plain values: its graph is looked up with no tracing.
+    2. Anything else: Dynamo captures it in this process, and the captured graph is looked up by its hash.
+    3. What Dynamo cannot take, or no back end can compile: eager, and reported.
+    """
+
+    compiles_block = True
+
+    def __init__(self, module: nn.Module, name: str, symbolic: bool, state: ComponentState) -> None:
+        # TensorRT needs to know how large a size can get, which only a bundle does.
+        symbolic = symbolic and state.options.backend != "tensorrt"
+        self.module, self.name, self.symbolic, self.state = module, name, symbolic, state
+        self._arena_offset = 0  # of this call. The pager lets one call of a streamed block run at a time.
+        self._normalize = ArgumentNormalizer(module)
+        self._snapshot: _Snapshot | None = None
+        self._graphs: dict[Hashable, Graph] = {}
+        self._recent_calls = RecentCalls()
+        self._captures = Captures(name, symbolic, state.captures)
+        self._captured_graphs: dict[Hashable, Graph] = {}
+        self._engines = Engines(state)
+        self._recompile_limit = RecompileLimit()
+        state.not_called[name] = None
+        state.families.add(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, self.name, self.symbolic, self.state)
+
+    def has_run_eager(self) -> bool:
+        return self.state.has_run_eager(self.name)
+
+    def fall_back(self, reason: str) -> None:
+        self.state.fall_back(self.name, type(self.module).__name__, reason)
+
+    def __call__(self, call: ForwardCall) -> Any:
+        args, kwargs, self._arena_offset = call.args, call.kwargs, call.arena_offset
+        if call.kind is CallKind.TRACED:  # The tracer cannot see into compiled code.
+            if self.module.training and needs_gradients(self.module, args, kwargs):
+                self.state.notify(EAGER_UNDER_A_MODE)
+            self.state.note("Blocks ran their own code while another tool was tracing or transforming the model.")
+            return own_forward(self.module)(*args, **kwargs)
+        self.state.not_called.pop(self.name, None)
+        if call.kind is CallKind.TRAINING:
+            if self.module.training and self.state.options.has_fixed_memory:
+                raise HotblocksError(NO_TRAINING_IN_A_BUDGET)
+            with _held_to(attention.torch_kernel_of(self.module)):
+                return self._trainer(args, kwargs)
+        kwargs, lora_scale = self._normalize.without_lora_scale(kwargs)
+        if lora_scale is None:
+            return self._call(args, kwargs)
+        from diffusers.utils import scale_lora_layers, unscale_lora_layers
+
+        scale_lora_layers(self.module, lora_scale)
+        try:
+            return self._call(args, kwargs)
+        finally:
+            unscale_lora_layers(self.module, lora_scale)
+
+    @functools.cached_property
+    def _trainer(self) -> Trainer | CutTrainer:
+        return trainer_for(self.module, self.name, self.state)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            snapshot, weights = self._current_block()
+        except CannotCompileError as error:
+            self.state.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
+            return own_forward(self.module)(*args, **kwargs)
+        if foreign := snapshot.block.foreign or self.state.impure.get(type(self.module)) or foreign_mode():
+            return self._call_foreign(snapshot.block, foreign, args, kwargs)
+        return self._call_library(snapshot, weights, args, kwargs)
+
+    def _call_library(
+        self, snapshot: _Snapshot, weights: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        block, reference = snapshot.block, None
+        by_position, by_name = self._normalize(args, kwargs, is_library_code=True)
+        try:
+            with snapshot.adaptation.filled(), _held_to(snapshot.attention_kernel):
+                if repeat := self._recent_calls.find(by_position, by_name):
+                    return self._run(block, weights, *repeat)
+                call, device = self._read_call(block, by_position, by_name)
+                if (graph := self._graphs.get(_signature(block, call, device))) is None:
+                    reference = BlockReference(block, call, device)
+                    graph, call = self._find_graph(
+                        block, call, device, reference, self._recompile_limit.why_not_compile()
+                    )
+                    _remember(self._graphs, _signature(block, call, device), graph)
+                self._recent_calls.add(call, graph, device)
+                return self._run(block, weights, graph, call.inputs(), device)
+        except NeedsCaptureError as error:
+            self.state.impure[type(self.module)] = str(error)
+            if not (reference and reference.happened):
+                return self._call_foreign(block, str(error), args, kwargs)
+        except CannotCompileError as error:
+            self.state.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
+        # A block with side effects must not run twice.
+        return reference.result if reference and reference.happened else own_forward(self.module)(*args, **kwargs)
+
+    def _call_foreign(self, block: BlockSnapshot, foreign: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        by_position, by_name = self._normalize(args, kwargs, is_library_code=False)
+        try:
+            with _held_to(attention.torch_kernel_of(self.module)):
+                capture = self._captures.find(block, foreign, by_position, by_name)
+                self.state.note(f"{type(self.module).__name__} is traced in each process, since it has {foreign}.")
+                return capture.call(block, by_position, by_name, self._run_captured)
+        except CannotCompileError as error:
+            failure = error
+        return self.state.run_eager(self.name, self.module, failure, args, kwargs)
+
+    def _run_captured(self, captured: CapturedGraph, inputs: dict[str, Any]) -> tuple[Any, bool]:
+        call, device = self._read_call(captured, tuple(inputs.values()), {}, list(inputs))
+        if (graph := self._captured_graphs.get(_signature(captured, call, device))) is None:
+            reference = EagerReference(captured, call, device)
+            try:
+                graph, call = self._find_graph(captured, call, device, reference, self._captures.why_not_compile())
+            except CannotCompileError as error:
+                if not reference.happened:
+                    raise
+                self.state.fall_back(self.name, type(self.module).__name__, str(error), error.__cause__)
+                return reference.result, False
+            _remember(self._captured_graphs, _signature(captured, call, device), graph)
+        with stage("its graph"):  # The block's own code may catch this error, and nothing has happened yet.
+            return self._run(captured, captured.weights(), graph, call.inputs(), device), True
+
+    def _current_block(self) -> tuple[_Snapshot, list[Tensor]]:
+        snapshot = old = self._snapshot
+        weights = old.block.current_weights() if old and not old.adaptation.changed() else None
+        if snapshot is None or weights is None:
+            try:
+                adaptation = self.state.families.adapt(self.module, self.state.keeps_adapters_padded)
+                block = BlockSnapshot(self.module, adaptation.substitutes)
+                snapshot = _Snapshot(block, adaptation, attention.torch_kernel_of(self.module))
+            except Exception as error:  # reading attributes runs their owners' code
+                raise CannotCompileError(f"its attributes could not be read ({first_line(error)})") from error
+            if old:
+                self._recompile_limit.count_change(old.block, block)
+                if self.state.pager and (complaint := self.state.pager.outgrown()):
+                    self.state.notify(complaint)
+            self._graphs, self._recent_calls, self._snapshot = {}, RecentCalls(), snapshot
+            weights = block.weights()
+        self._recompile_limit.count_call()
+        if snapshot.block.obstacle:
+            raise CannotCompileError(snapshot.block.obstacle)
+        return snapshot, weights
+
+    def _read_call(
+        self, block: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()
+    ) -> tuple[Call, torch.device]:
+        frees_numbers = self.symbolic and block.key not in self.state.fixed_numbers
+        call = Call(args, kwargs, frees_numbers=frees_numbers, names=names)
+        return call, block.device or (call.tensors[0].device if call.tensors else torch.device("cpu"))
+
+    def _find_graph(
+        self, block: Traceable, call: Call, device: torch.device, reference: EagerReference, why_not_now: str | None
+    ) -> tuple[Graph, Call]:
+        state = self.state
+        options = resolve_backend(state.options.backend, device), state.compile_mode
+        settings = environment.settings(device.type)
+        try:
+            request = GraphRequest(
+                self.name, block, call, device, self.symbolic, *options, settings, reference, why_not_now
+            )
+            return state.graphs.graph_for(request), call
+        except NeedsFixedNumbersError:
+            state.fixed_numbers.add(block.key)
+            return self._find_graph(
+                block, Call(call.args, call.kwargs, names=call.names), device, reference, why_not_now
+            )
+
+    def _run(
+        self, block: Traceable, weights: list[Tensor], graph: Graph, inputs: list[Tensor], device: torch.device
+    ) -> Any:
+        if graph.binder is not None:
+            return graph.result(self._engines.run(graph.binder, block, weights, inputs))
+        if block.has_complex_weights:
+            weights = list(map(as_real, weights))
+        if self.state.uses_cuda_graphs(device):
+            graphs, is_hooked = self.state.cuda_graphs, any(_torch.hook_tables(self.module))
+            return graph.result(graphs.run(self.name, self._arena_offset, graph, weights, inputs, is_hooked=is_hooked))
+        return graph.result(graph.run(weights + inputs))
+
+
+def _signature(block: Traceable, call: Call, device: torch.device) -> Hashable:
+    return block.key, block.code.digest, call.form, call.shapes, call.scalars, environment.settings(device.type)
+
+
+def _remember(graphs: dict[Hashable, Graph], signature: Hashable, graph: Graph) -> None:
+    if len(graphs) == _MOST_REMEMBERED_CALLS:
+        graphs.clear()
+    graphs[signature] = graph
+
+
+def _held_to(kernel: SDPBackend | None) -> contextlib.AbstractContextManager[Any]:
+    """diffusers selects its `_native_*` back ends with `sdpa_kernel`, of which a graph keeps no trace.
+
+    So that is entered round the whole block, and holds while the graph is built and while it runs.
+    """
+    return _ANY_KERNEL if kernel is None else sdpa_kernel(kernel)

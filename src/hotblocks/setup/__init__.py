@@ -1,0 +1,1 @@
+"""Turns options into decisions, and applies those to a model."""

@@ -1,0 +1,88 @@
+"""Puts chains with executors and the step cache into one component, and takes them out again."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from hotblocks import _torch, step_cache
+from hotblocks.memory import tiling
+from hotblocks.model.chain import Installation, attach, is_replaced, remove_chains
+from hotblocks.model.pieces import needs_cutting, streamed_regions
+from hotblocks.model.regions import Region, find_regions
+from hotblocks.model.wrappers import is_sharded
+from hotblocks.options import Options
+from hotblocks.runtime import channels_last
+from hotblocks.runtime.executor import BlockExecutor
+from hotblocks.runtime.state import REPLACED_FORWARD, ComponentState, Owner, state_of
+
+
+def install(model: nn.Module, name: str, options: Options, runtime: Owner, *, cut: bool) -> ComponentState:
+    """`cut` is for a model that streams."""
+    state = state_of(model) or ComponentState(options)
+    uninstall(model)
+    state.configure(options)
+    vars(model)["_hotblocks"], state.name, state.runtime = state, name, runtime
+    if options.compile and _unwrap_children(model) + sum(map(_torch.undo_compile_in_place, model.modules())):
+        state.note(f"Took torch.compile off {name}, to compile it block by block.")
+    _put_chains(model, state, cut=cut)
+    return state
+
+
+def fit_to_plan(model: nn.Module, *, cut: bool) -> ComponentState:
+    """The pager calls this with each new plan, under which a UNet may have started or stopped streaming."""
+    state: ComponentState = vars(model)["_hotblocks"]
+    if state.is_cut != cut and needs_cutting(model):
+        _put_chains(model, state, cut=cut)
+    return state
+
+
+def regions_to_compile(model: nn.Module, *, cut: bool) -> list[Region]:
+    # Inside a wrapper round the whole model, as accelerate's mixed precision adds, or among FSDP's hooks on its blocks.
+    by_blocks = cut or is_replaced(model) or any(map(is_sharded, model.modules()))
+    return streamed_regions(model) if by_blocks else find_regions(model)
+
+
+def uninstall(model: nn.Module) -> None:
+    for module in model.modules():
+        if state := vars(module).pop("_hotblocks", None):
+            state.installation.is_over = True
+            channels_last.uninstall(state.channels_last)
+            if state.pager:
+                state.pager.leave(module)
+    remove_chains(model)
+    tiling.uninstall(model)
+
+
+def _put_chains(model: nn.Module, state: ComponentState, *, cut: bool) -> None:
+    remove_chains(model)
+    state.installation.is_over = True
+    state.is_cut, state.not_called, state.installation = cut, {}, Installation()
+    state.families.clear()
+    if state.options.compile and state.options.bundle is None:
+        regions = regions_to_compile(model, cut=cut)
+        for region in regions:
+            _put_executor(region, state)
+        if regions[0].path:
+            state.note_share(state.name, model, regions)
+    step_cache.install(model, state)
+
+
+def _put_executor(region: Region, state: ComponentState) -> None:
+    module, name = region.module, f"{state.name}.{region.path}".rstrip(".")
+    if is_replaced(module):
+        state.fall_back(name, type(module).__name__, REPLACED_FORWARD)
+        return
+    symbolic = {"dynamic": True, "static": False}.get(state.options.shapes, region.symbolic)
+    kind = (not region.path and step_cache.executor_kind(module, state.options)) or BlockExecutor
+    attach(module, state.installation).put("executor", kind(module, name, symbolic, state))
+
+
+def _unwrap_children(model: nn.Module) -> int:
+    """Undo `blocks[i] = torch.compile(blocks[i])`. Returns how many there were."""
+    count = 0
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if (inner := _torch.unwrap_compiled(child)) is not child:
+                setattr(parent, name, inner)
+                count += 1
+    return count

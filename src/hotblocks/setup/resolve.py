@@ -1,0 +1,231 @@
+"""Decides all that `optimize` will do to a model, and makes every refusal, before anything is changed."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from hotblocks import _torch, quantize, step_cache
+from hotblocks.bundles.folder import open_bundle
+from hotblocks.bundles.serving import Serving, match
+from hotblocks.byte_sizes import format_size
+from hotblocks.errors import HotblocksError
+from hotblocks.memory.activations import Picture
+from hotblocks.memory.budget import Budget
+from hotblocks.memory.offload import has_streamed_weights
+from hotblocks.memory.plans import Plan
+from hotblocks.model import attention, offload_hooks
+from hotblocks.model.casting import weights_to_cast
+from hotblocks.model.chain import chain_of, is_replaced
+from hotblocks.model.components import (
+    Component,
+    Description,
+    Role,
+    compute_dtype,
+    denoisers_of,
+    main_weight,
+    on_device,
+    why_eager,
+)
+from hotblocks.model.wrappers import is_distributed
+from hotblocks.options import MemoryLimit, Options
+from hotblocks.parallel import install as parallel
+from hotblocks.runtime.state import REPLACED_FORWARD, pagers_of, state_of
+from hotblocks.runtime.training import NO_TRAINING_IN_A_BUDGET
+from hotblocks.setup import conflicts
+from hotblocks.setup.install import regions_to_compile
+from hotblocks.setup.placement import Placement, choose_placement
+
+
+@dataclass(frozen=True)
+class ComponentSetup:
+    name: str  # in reports
+    role: Role
+    options: Options  # as they hold for this component: a text encoder is not compiled, and has no step cache
+    runs_every_step: bool
+    is_eager_by_design: bool
+    is_cut: bool  # whether it streams, and so is compiled block by block even if it is a UNet
+    is_split: bool  # whether the ranks share out its tokens
+    is_channels_last: bool
+    serving: Serving | None = field(compare=False)  # if it runs from a bundle
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What `Runtime.apply` carries out, and what `--dry-run` prints."""
+
+    options: Options
+    placement: Placement
+    budget: Budget | None
+    plan: Plan | None
+    components: dict[str, ComponentSetup]
+    notes: tuple[str, ...]
+    removes_hooks: bool  # accelerate's, whose place `memory` takes
+    name_in_pipeline: str | None  # of a component that gets new options, and stays in its pipeline's budget
+
+
+def resolve(
+    model: Description, options: Options, picture: Picture | None = None, loaded: Placement | None = None
+) -> Setup:
+    """`picture` is the size that "auto" leaves room for. `loaded` is for a model that `load` has read in its dtype."""
+    modules, denoisers = model.modules, denoisers_of(model.modules)
+    conflicts.check(options, is_quantized=any(map(quantize.is_quantized, denoisers.values())))
+    options, name_in_pipeline, notes = _settle_memory(model, options)
+    hooked_device = _device_of_hooks(modules, options)
+    if hooked_device is not None:
+        options = replace(options, device=options.device or hooked_device)
+        notes.append("Removed accelerate's offloading hooks, since `memory` takes their place.")
+    # A bare module does not show whether it works on pixels, so it is taken at its word when asked for "auto".
+    has_vae = not model.is_pipeline or any(each.role is Role.AUTOENCODER for each in model.components)
+    current = main_weight(modules).device
+    placement = replace(loaded, dtype=None) if loaded else choose_placement(options, has_vae=has_vae, current=current)
+    device = placement.device or current
+
+    parallel.check(modules, options)
+    step_cache.check(denoisers, options)
+    _check_distributed(model, options, placement)
+    _check_attention(modules, options, placement)
+    quantize.check(denoisers, options, offload_hooks.execution_device(denoisers.values()) or device)
+
+    picture = (picture or Picture()).or_defaults(model.kind)
+    budget, plan, servings = None, None, {}
+    if options.bundle is not None:
+        servings = _admit_bundle(model, options, placement, picture)
+        options = replace(options, memory=None)
+    elif options.memory is not None:
+        budget = Budget(options.memory, picture, caches_steps=options.step_cache is not None)
+        plan = make_plan(modules, budget, options, placement)
+        if plan.streams and options.memory.is_auto:
+            notes.append(f"Chose memory={format_size(plan.weight_bytes)}: the whole model would leave too little free.")
+    components = {each.name: _set_up(each, model, options, plan, servings.get(each.name)) for each in model.components}
+    all_notes = (*placement.notes, *notes)
+    return Setup(options, placement, budget, plan, components, all_notes, hooked_device is not None, name_in_pipeline)
+
+
+def placement_for_loading(options: Options, *, has_vae: bool) -> Placement:
+    """Where `load` puts a model. It also makes each refusal that needs no model, so call it before a download."""
+    conflicts.check(options)
+    asked = replace(options, device=options.device or "auto", dtype=options.dtype or "auto")
+    placement = choose_placement(asked, has_vae=has_vae)
+    assert placement.device is not None and placement.dtype is not None
+    attention.check_kernel(options.attention, placement.device, placement.dtype)
+    quantize.check_options(options, placement.device)
+    return placement
+
+
+def make_plan(modules: dict[str, nn.Module], budget: Budget, options: Options, placement: Placement) -> Plan:
+    """The plan for the components as they will be once they are placed, cast and quantised."""
+    device = placement.device or main_weight(modules).device
+    replaced: dict[int, tuple[int, ...]] = {}
+    modules = dict(modules) if placement.device else on_device(modules, device)
+    for name, denoiser in denoisers_of(modules).items() if options.quantize else ():
+        if quantize.exact_format(denoiser):
+            modules[name] = _outline(denoiser)
+            quantize.take_over(modules[name])
+        replaced |= quantize.future_sizes(modules[name], str(options.quantize), placement.dtype)
+    return budget.plan(modules, device, placement.dtype, replaced)
+
+
+def _outline(model: nn.Module) -> nn.Module:
+    """A copy of a model's layers that shares its tensors, and has nothing of ours in it."""
+    memo: dict[int, object] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    memo |= {id(ours): None for layer in model.modules() for ours in (chain_of(layer), state_of(layer))}
+    return copy.deepcopy(model, memo)
+
+
+def _settle_memory(model: Description, options: Options) -> tuple[Options, str | None, list[str]]:
+    """With no `memory`, a component stays in its pipeline's budget, and a model that streams goes on streaming."""
+    if options.memory is not None:
+        return options, None, []
+    pager = next(iter(pagers_of(model.modules)), None)
+    if pager and not model.is_pipeline and (name := pager.name_among_others(model.components[0].holder)):
+        if options.bundle is not None and pager.plan and pager.plan.streams:
+            raise HotblocksError(
+                f"{conflicts.NO_BUDGET_FOR_A_BUNDLE} Restore the pipeline that {name} streams in first."
+            )
+        return options, name, []
+    if not any(map(has_streamed_weights, model.modules.values())):
+        return options, None, []
+    notes = ['No `memory` was given for a model that streams, so it is now "auto".'] if pager else []
+    return replace(options, memory=MemoryLimit()), None, notes
+
+
+def _device_of_hooks(modules: dict[str, nn.Module], options: Options) -> torch.device | None:
+    """Where accelerate's offloading hooks send the work, if `memory` is to take their place."""
+    if options.memory is None:
+        return None
+    offload_hooks.refuse(modules, accelerate_too=False)
+    return offload_hooks.execution_device(modules.values())
+
+
+def _check_distributed(model: Description, options: Options, placement: Placement) -> None:
+    """DDP and FSDP hold on to the weights as they were when wrapped."""
+    for held in (each.holder for each in model.components if is_distributed(each.holder)):
+        if options.memory is not None:
+            raise HotblocksError(NO_TRAINING_IN_A_BUDGET)
+        if options.quantize is not None and not quantize.is_quantized(held):
+            raise HotblocksError("A model under DDP or FSDP cannot be quantised. Optimize it before you wrap it.")
+        moves = any(placement.device not in (None, weight.device) for weight in held.parameters())
+        if moves or any(weight.dtype != placement.dtype for weight in weights_to_cast(held, placement.dtype)):
+            raise HotblocksError(
+                "A model under DDP or FSDP cannot change its device or dtype. Leave both out, or optimize it first."
+            )
+
+
+def _check_attention(modules: dict[str, nn.Module], options: Options, placement: Placement) -> None:
+    if options.attention == attention.AUTO:
+        return
+    denoisers = denoisers_of(modules)
+    # Offloaded weights rest on the CPU. Under diffusers' group offloading, a model's `device` is where it computes.
+    own = getattr(next(iter(denoisers.values())), "device", main_weight(modules).device)
+    device = placement.device or offload_hooks.execution_device(modules.values()) or torch.device(own)
+    attention.check(denoisers, options.attention, device, placement.dtype or compute_dtype(modules))
+
+
+def _admit_bundle(model: Description, options: Options, placement: Placement, picture: Picture) -> dict[str, Serving]:
+    """The components that will run from the bundle. It is refused unless it was made from them."""
+    modules, bundle = model.modules, open_bundle(str(options.bundle))
+    if options.backend not in ("auto", backend := bundle.manifest["backend"]):
+        raise bundle.refusal(f"it is for the {backend} back end, not {options.backend}. Leave backend out")
+    device = placement.device or main_weight(modules).device
+    servings, streams = match(bundle, modules, device), any(map(has_streamed_weights, modules.values()))
+    if streams and Budget(MemoryLimit(), picture).plan(modules, device, placement.dtype).streams:
+        reason = f"This model does not fit on {device}, so leave `bundle` out."
+        raise HotblocksError(f"{conflicts.NO_BUDGET_FOR_A_BUNDLE} {reason}")
+    for name, serving in servings.items() if model.has_weights else ():
+        own_device = placement.device or main_weight({name: serving.model}).device
+        serving.admit(own_device, placement.dtype, strict=options.strict)
+    return servings
+
+
+def _set_up(
+    component: Component, model: Description, options: Options, plan: Plan | None, serving: Serving | None
+) -> ComponentSetup:
+    name, module = component.name, component.module
+    runs_every_step = name in denoisers_of(model.modules)
+    is_cut = plan is not None and not plan.keeps_whole(name)
+    is_split, own = parallel.is_split(module, options), options
+    if is_eager := bool(why_eager(module, in_pipeline=model.is_pipeline)):
+        own = replace(options, compile=False)
+        if options.compile and (earlier := state_of(module)) and earlier.options.compile:
+            name, own = earlier.name, earlier.options  # The user optimised this one directly.
+    own = replace(
+        own,
+        bundle=options.bundle if serving else None,
+        step_cache=options.step_cache if runs_every_step else None,
+        cuda_graphs=False if is_split else own.cuda_graphs,
+    )
+    compiles = own.compile and serving is None
+    for region in regions_to_compile(module, cut=is_cut) if compiles and own.strict else ():
+        if is_replaced(region.module) and not _torch.has_compiled_forward(region.module):
+            block = f"{name}.{region.path}".rstrip(".")
+            raise HotblocksError(f"{block} ({type(region.module).__name__}) cannot be compiled: {REPLACED_FORWARD}.")
+    # DDP and offloading hooks keep the weights' layouts, or copies of the weights, as they were.
+    is_held = is_distributed(component.holder) or (plan is None and offload_hooks.has_hooks(module))
+    is_channels_last = compiles and own.backend in ("auto", "inductor") and not is_held
+    return ComponentSetup(
+        name, component.role, own, runs_every_step, is_eager, is_cut, is_split, is_channels_last, serving
+    )

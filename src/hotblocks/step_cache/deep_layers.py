@@ -1,0 +1,119 @@
+"""A UNet's deep layers are all that lie between its first convolution and its last resnet.
+
+One that is compiled whole gets two graphs: the whole model, which also returns the deep layers' result, and the few
+layers round them, which are given it. Both are traced from the model's own `forward`.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from hotblocks import _torch
+from hotblocks._torch import pytree
+from hotblocks.model.chain import ForwardCall
+from hotblocks.runtime.executor import BlockExecutor
+from hotblocks.step_cache.history import History
+
+
+def deep_layers(model: nn.Module) -> list[nn.Module]:
+    """Empty if it is not laid out as diffusers' UNets are."""
+    if not hasattr(model, "down_blocks") or not (lists := _last_lists(model)):
+        return []
+    down, up = model.get_submodule("down_blocks"), model.get_submodule("up_blocks")
+    whole = [*down.children(), getattr(model, "mid_block", None), *list(up.children())[:-1]]
+    return [*filter(None, whole), *(member for members in lists.values() for member in members[:-1])]
+
+
+def _last_lists(model: nn.Module) -> dict[str, nn.ModuleList]:
+    """The last up block's resnets, and the attention or motion layers that take turns with them, by path."""
+    up = getattr(model, "up_blocks", None)
+    if not isinstance(up, nn.ModuleList) or not up or (resnets := len(getattr(up[-1], "resnets", ()))) < 2:
+        return {}
+    return {
+        f"up_blocks.{len(up) - 1}.{name}": members
+        for name, members in up[-1].named_children()
+        if isinstance(members, nn.ModuleList) and len(members) == resnets
+    }
+
+
+class _Tap(nn.Module):
+    """Notes a layer's result, or gives another in its place. Tracing then drops all that only led up to it."""
+
+    layer: nn.Module
+    seen: list[Tensor]
+    instead: Tensor | None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.layer(*args, **kwargs)
+        # Copies, since the model may go on to change them in place, as ControlNet-XS does.
+        if (instead := self.instead) is not None:
+            return pytree.tree_map_only(Tensor, lambda _: instead.clone(), result)
+        self.seen[:] = [pytree.tree_leaves(result)[0].clone()]
+        return result
+
+
+def _tap(layer: nn.Module, seen: list[Tensor], instead: Tensor | None) -> nn.Module:
+    """Dynamo cannot list the layers of a module that was set up in the usual way while it traces."""
+    tap = _torch.shallow_copy(_EMPTY_TAP)
+    _torch.child_table(tap)["layer"] = layer
+    vars(tap).update(seen=seen, instead=instead)
+    return tap
+
+
+_EMPTY_TAP: Any = _Tap()
+
+
+def _with_taps(model: nn.Module, seen: list[Tensor], instead: Tensor | None) -> nn.Module:
+    """A copy. Whichever of the tapped layers runs last has the deep layers' result."""
+    copy = _torch.shallow_copy(model)
+    for path, members in _last_lists(model).items():
+        parent = copy
+        for name in path.split("."):
+            table = _torch.child_table(parent)
+            parent = table[name] = _torch.shallow_copy(parent.get_submodule(name))
+        _torch.child_table(parent)[str(len(members) - 2)] = _tap(members[-2], seen, instead)
+    return copy
+
+
+@functools.cache
+def _tapped_class(kind: type[nn.Module]) -> type[nn.Module]:
+    @functools.wraps(kind.forward)
+    def forward(self: nn.Module, *args: Any, deep_features: Tensor | None = None, **kwargs: Any) -> Any:
+        seen: list[Tensor] = []
+        result = kind.forward(_with_taps(self, seen, deep_features), *args, **kwargs)
+        return (result, *seen) if deep_features is None else result
+
+    return type(
+        kind.__name__, (kind,), {"forward": forward, "__module__": __name__, "__made_by__": (_tapped_class, (kind,))}
+    )
+
+
+class TappedExecutor(BlockExecutor):
+    """Runs a whole UNet with or without its deep layers. Outside a picture's steps, it is the plain executor."""
+
+    @functools.cached_property
+    def _executors(self) -> list[BlockExecutor]:
+        # The same attributes under another class, so that it sees every change to the model.
+        kind: Any = type(self.module)
+        alias = object.__new__(_tapped_class(kind))
+        object.__setattr__(alias, "__dict__", vars(self.module))
+        names = (self.name, f"{self.name} without its deep layers")
+        return [BlockExecutor(alias, name, self.symbolic, self.state) for name in names]
+
+    def __call__(self, call: ForwardCall) -> Any:
+        if (cache := getattr(call.chain.step, "cache", None)) is None or (turn := cache.current.turn) is None:
+            return super().__call__(call)
+        executor, branch = self._executors[turn.skips], turn.branch
+        if turn.skips:
+            result = executor(replace(call, kwargs={**call.kwargs, "deep_features": branch.memory.predict(turn.time)}))
+        else:
+            result, features = executor(call)
+            branch.memory = branch.memory or History(turn.cache.policy.order)
+            branch.memory.add(turn.time, features)
+        if self.state.has_run_eager(executor.name):
+            turn.cache.turn_off("its graphs did not compile. With compile=False, the cache works in eager")
+        return result
