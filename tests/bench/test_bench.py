@@ -23,7 +23,7 @@ from hotblocks.bench.peers import PEERS, choose_peers
 from hotblocks.bench.recording import record_step
 from hotblocks.bench.reference import reference_output
 from hotblocks.bench.result_files import write_results
-from hotblocks.bench.results import Results, Samples, summarise
+from hotblocks.bench.results import Measurements, Results, summarise
 from hotblocks.bench.step import flatten
 from hotblocks.bench.subject import prepare
 from hotblocks.bench.verdicts import judge
@@ -42,7 +42,7 @@ def tiny(name, dtype="float32"):
 
 def timed(*seconds):
     steps = [{"seconds": value, "peak_bytes": 2**20, "memory_method": "RSS"} for value in seconds]
-    return Samples(cold={"seconds": 30.0}, warm={"seconds": 5.0}, steps=steps)
+    return Measurements(cold={"seconds": 30.0}, warm={"seconds": 5.0}, steps=steps)
 
 
 @pytest.mark.parametrize(

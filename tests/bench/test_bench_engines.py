@@ -17,11 +17,11 @@ from torch._inductor import config as inductor_config
 from hotblocks import HotblocksError, _torch
 from hotblocks.accuracy import relative_rmse
 from hotblocks.bench import measure as measuring
-from hotblocks.bench.capacity import GIB, in_heats
+from hotblocks.bench.capacity import GIB, split_into_batches
 from hotblocks.bench.case import Case
 from hotblocks.bench.peers import PEERS
 from hotblocks.bench.processes import wait_until_idle
-from hotblocks.bench.results import Results, Samples, summarise
+from hotblocks.bench.results import Measurements, Results, summarise
 from hotblocks.bench.step import Step, flatten
 from hotblocks.bench.subject import prepare
 from hotblocks.bench.workloads import WORKLOADS
@@ -53,9 +53,9 @@ STEP = Step(
 )
 
 
-def timed(*seconds, heat=0):
+def timed(*seconds, batch=0):
     steps = [{"seconds": value, "peak_bytes": 1, "memory_method": "RSS"} for value in seconds]
-    return Samples(cold={"seconds": 30.0}, steps=steps, heat=heat, matches_eager=True)
+    return Measurements(cold={"seconds": 30.0}, steps=steps, batch=batch, matches_eager=True)
 
 
 def report():
@@ -80,7 +80,7 @@ def measured(monkeypatch):
     cases = []
 
     def measure(case, peers, rounds, say, **method):
-        cases.append((case := measuring.place(case, say), peers, rounds))
+        cases.append((case := measuring.resolve_case(case, say), peers, rounds))
         rows = summarise({name: timed(0.1, 0.2, 0.6) for name in ("eager", *peers.split(","))})
         settings = {**vars(case), "weights": "seeded random", "parameters": 1, "rounds": rounds}
         return Results(settings, measuring.describe_machine("cpu"), rows)
@@ -215,18 +215,18 @@ def test_an_engine_by_hand_computes_in_float32_and_then_rests(name, request):
     assert time.process_time() - before < 0.02
 
 
-def test_each_engine_is_compared_with_itself_by_hand_within_a_heat():
+def test_each_engine_is_compared_with_itself_by_hand_within_a_batch():
     samples = {"eager": timed(4, 4), "onnx": timed(2, 1), "hotblocks-onnx": timed(4, 2), "openvino": timed(1, 1)}
-    rows = summarise({**samples, "hotblocks-openvino": timed(1, 1, heat=1)})
+    rows = summarise({**samples, "hotblocks-openvino": timed(1, 1, batch=1)})
     assert [row.speedup_over_by_hand for row in rows] == [None, None, 0.5, None, None]
     assert [row.speedup_over_eager for row in rows] == [1, 3, 1.5, 4, None]
 
 
-def test_back_ends_that_do_not_fit_together_take_heats():
+def test_back_ends_that_do_not_fit_together_take_batches():
     peers = ["eager", "hotblocks-inductor", "hotblocks-onnx", "hotblocks-openvino"]
     model = WORKLOADS["sd_unet"].skeleton(CASE)
-    assert in_heats(model, CASE, peers, 80 * GIB) == [peers]
-    assert in_heats(model, CASE, peers, 20 * GIB) == [peers[:3], peers[3:]]
+    assert split_into_batches(model, CASE, peers, 80 * GIB) == [peers]
+    assert split_into_batches(model, CASE, peers, 20 * GIB) == [peers[:3], peers[3:]]
 
 
 def test_inputs_become_the_step():

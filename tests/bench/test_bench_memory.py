@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from hotblocks import HotblocksError
 from hotblocks.bench.budget import measure, offloaders, page_cache
-from hotblocks.bench.budget.batches import Room, find_room
+from hotblocks.bench.budget.batches import Headroom, find_headroom
 from hotblocks.bench.budget.disk import scratch_folder, write_checkpoint
 from hotblocks.bench.budget.peers import BUDGET_PEERS
 from hotblocks.bench.budget.results import BudgetRow, budget_row
@@ -26,7 +26,7 @@ from hotblocks.bench.budget.subject import outline
 from hotblocks.bench.budget.table import render_budget
 from hotblocks.bench.capacity import GIB
 from hotblocks.bench.case import Case
-from hotblocks.bench.results import Results, Samples
+from hotblocks.bench.results import Measurements, Results
 from hotblocks.bench.step import flatten
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.cli import main
@@ -122,16 +122,16 @@ def test_resident_blocks_fill_the_room_evenly():
 @pytest.mark.parametrize(
     ("weights", "host", "device", "room"),
     [
-        (1, 22, None, Room(True, True, 9)),
-        (8, 22, None, Room(True, True, 1)),
-        (12, 22, None, Room(True, False, 3)),
-        (38, 22, None, Room(False, False, 7)),
-        (38, 125, 78, Room(True, True, 2)),
-        (38, 64, 24, Room(False, True, 1)),
+        (1, 22, None, Headroom(True, True, 9)),
+        (8, 22, None, Headroom(True, True, 1)),
+        (12, 22, None, Headroom(True, False, 3)),
+        (38, 22, None, Headroom(False, False, 7)),
+        (38, 125, 78, Headroom(True, True, 2)),
+        (38, 64, 24, Headroom(False, True, 1)),
     ],
 )
 def test_rows_join_the_resident_one_as_memory_allows(weights, host, device, room):
-    assert find_room(weights * GIB, 2 * GIB, host * GIB, device and device * GIB, want_resident=True) == room
+    assert find_headroom(weights * GIB, 2 * GIB, host * GIB, device and device * GIB, want_resident=True) == room
 
 
 @linux_only
@@ -165,7 +165,7 @@ def test_a_turn_lasts_until_reading_ahead_stops(tmp_path):
 
 def test_a_gpus_row_has_the_links_limit():
     step = {"state": "cached", "seconds": 2.0, "host_bytes": 11 * GIB, "device_bytes": 3 * GIB, "moved_bytes": 10**10}
-    row = budget_row("streamed", Samples(steps=[step]), 10 * GIB, 8e9)
+    row = budget_row("streamed", Measurements(steps=[step]), 10 * GIB, 8e9)
     assert (row.link_limit_seconds, row.rss_over_checkpoint, row.uncached_step_seconds) == (1.25, 1.1, None)
     settings = {**vars(Case("flux")), "weights": "", "parameters": 1, "rounds": 1, "notes": []}
     machine = dict.fromkeys(("processor", "threads", "torch", "diffusers", "hotblocks"), "")
@@ -176,7 +176,7 @@ def test_a_gpus_row_has_the_links_limit():
 
 def test_a_cached_step_that_read_the_disk_is_pointed_out():
     step = {"state": "cached", "seconds": 2.0, "host_bytes": 1, "disk_bytes": GIB}
-    assert "did not stay cached" in budget_row("streamed", Samples(steps=[step]), 4 * GIB, None).note
+    assert "did not stay cached" in budget_row("streamed", Measurements(steps=[step]), 4 * GIB, None).note
 
 
 def test_differing_from_resident_is_unsound_unless_eager_is_matched():
@@ -217,8 +217,8 @@ def test_a_full_disk_is_refused_before_anything_is_written(cache):
 
 @linux_only
 @pytest.mark.slow
-def test_rows_are_measured_in_heats_beside_the_resident_one(cache, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(measure, "find_room", lambda *_, **__: Room(True, True, 2))
+def test_rows_are_measured_in_batches_beside_the_resident_one(cache, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(measure, "find_headroom", lambda *_, **__: Headroom(True, True, 2))
     monkeypatch.setitem(BUDGET_PEERS, "unknown-to-workers", BUDGET_PEERS["accelerate"])
     flags = ["--memory=12MiB", "--backend=eager", "--rounds=1", f"--output={tmp_path / 'a.json'}"]
     assert main([*TINY, *flags, "--peers=resident,streamed,accelerate,cache-dit,unknown-to-workers"]) == 1
@@ -226,7 +226,7 @@ def test_rows_are_measured_in_heats_beside_the_resident_one(cache, tmp_path, mon
     resident, streamed, peer, skipped, failed = document["rows"]
     assert (document["format_version"], document["settings"]["budget_bytes"]) == (1, 12 * MIB)
     assert (skipped["status"], failed["status"]) == ("skipped", "failed")
-    assert len(resident["round_seconds"]) == 2  # a turn in each heat
+    assert len(resident["round_seconds"]) == 2  # a turn in each batch
     assert resident["bytes_moved_per_step"] == 0 and resident["peak_weight_bytes"] > 12 * MIB
     assert streamed["equals_resident"] and 0 < streamed["peak_weight_bytes"] <= 12 * MIB
     for row in (streamed, peer):

@@ -14,7 +14,7 @@ from hotblocks.bench.flops import count_flops
 from hotblocks.bench.kept_caches import KeptCaches
 from hotblocks.bench.profiling import kind_of, profile_step
 from hotblocks.bench.result_files import write_results
-from hotblocks.bench.results import Results, Samples, summarise
+from hotblocks.bench.results import Measurements, Results, summarise
 from hotblocks.bench.table import render
 from hotblocks.bench.workloads import WORKLOADS
 
@@ -23,7 +23,7 @@ VAE = Case("vae_decoder", device="cpu", dtype="float32", tiny=True, height=32, w
 
 def timed(*seconds, rate=100.0, **more):
     steps = [{"seconds": each, "peak_bytes": 1, "memory_method": "RSS", "matmul_rate": rate} for each in seconds]
-    return Samples(cold={"seconds": 30.0}, steps=steps, **more)
+    return Measurements(cold={"seconds": 30.0}, steps=steps, **more)
 
 
 def test_the_decoder_makes_a_picture_as_one_graph():

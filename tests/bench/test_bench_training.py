@@ -17,7 +17,7 @@ from hotblocks.accuracy import relative_rmse
 from hotblocks.bench.capacity import GIB, require_room
 from hotblocks.bench.case import Case
 from hotblocks.bench.reference import reference_gradients
-from hotblocks.bench.results import Results, Row, Samples
+from hotblocks.bench.results import Measurements, Results, Row
 from hotblocks.bench.step import Step
 from hotblocks.bench.subject import prepare
 from hotblocks.bench.training import LOSS, Learner, distribute, loss_and_gradients
@@ -163,7 +163,7 @@ def test_one_wrong_gradient_fails_however_small_they_all_are(amp):
         "other loss": {**eager, LOSS: eager[LOSS] * 1.05},
         "not averaged": learned(subject, rank=1),
     }
-    samples = {peer: Samples() for peer in outputs}
+    samples = {peer: Measurements() for peer in outputs}
     judge(subject, outputs, samples, print)
     assert [each.matches_eager for each in samples.values()] == [True, False, False, False]
     assert samples["zeroed"].note == f"1 of {len(eager)} tensors differ from eager's, the first {name}"

@@ -273,7 +273,7 @@ def test_the_cost_of_a_call_can_be_measured_and_leaves_out_the_graph(store, monk
 
     monkeypatch.setattr(Graph, "run", run_for_a_second)
     monkeypatch.setattr(overhead, "perf_counter", lambda: clock[0])
-    assert overhead.measure(overhead.Subject(model, model.blocks[0], Step((tokens(),), {})), calls=2) == (0, 0, 0)
+    assert overhead.measure(overhead.BlockSubject(model, model.blocks[0], Step((tokens(),), {})), calls=2) == (0, 0, 0)
     assert clock[0] > 2
 
 

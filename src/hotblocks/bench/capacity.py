@@ -38,14 +38,14 @@ def release_memory(device: str) -> None:
         backend.empty_cache()
 
 
-def in_heats(model: torch.nn.Module, case: Case, peers: list[str], free: int) -> list[list[str]]:
-    """As many at a time as fit. One that does not fit alone still has a heat, which `require_room` refuses."""
-    heats = [peers[:1]]
+def split_into_batches(model: torch.nn.Module, case: Case, peers: list[str], free: int) -> list[list[str]]:
+    """As many at a time as fit. One that does not fit alone still has a batch, which `require_room` refuses."""
+    batches = [peers[:1]]
     for name in peers[1:]:
-        if _bytes_needed(model, case, [*heats[-1], name]) > free:
-            heats.append([])
-        heats[-1].append(name)
-    return heats
+        if _bytes_needed(model, case, [*batches[-1], name]) > free:
+            batches.append([])
+        batches[-1].append(name)
+    return batches
 
 
 def require_room(model: torch.nn.Module, case: Case, peers: list[str], free: int, step: Step | None = None) -> None:

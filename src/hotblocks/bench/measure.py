@@ -16,13 +16,13 @@ from hotblocks.bench.kept_caches import KeptCaches
 from hotblocks.bench.machine import describe_machine
 from hotblocks.bench.peers import BASELINE, PEERS, choose_peers
 from hotblocks.bench.processes import Worker, WorkerError, wait_until_idle
-from hotblocks.bench.ranks import Team, count_ranks, threads_each
-from hotblocks.bench.results import Results, Row, Samples, summarise
+from hotblocks.bench.ranks import RankWorkers, count_ranks, threads_each
+from hotblocks.bench.results import Measurements, Results, Row, summarise
 from hotblocks.bench.step import Output
 from hotblocks.bench.subject import prepare
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
-from hotblocks.bench.worker_pool import Crew, Say, Workers
+from hotblocks.bench.worker_pool import Say, WorkerPool, Workers
 from hotblocks.compiler.backends import ENGINES
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import HotblocksError
@@ -39,26 +39,26 @@ def measure(
     *,
     warm_start: bool = True,
     eager_twice: bool = False,
-    heats: bool = False,
+    in_batches: bool = False,
     profile: bool = False,
     keep_caches: Path | None = None,
 ) -> Results[Row]:
     """With no `warm_start`, the process that compiled is the one that is timed. `eager_twice` checks eager itself.
 
-    With `heats`, peers that do not all fit at once are measured a few at a time, and not refused.
+    With `in_batches`, peers that do not all fit at once are measured a few at a time, and not refused.
     `keep_caches` is a folder in which each peer finds what it compiled in an earlier run. Each then starts once.
     """
-    case = place(case, say)
+    case = resolve_case(case, say)
     names = choose_peers(peers, case.device, training=case.training)
-    subject = prepare(case, names, heats=heats)
+    subject = prepare(case, names, in_batches=in_batches)
     if case.inputs and case.batch != (first := case.inputs[0][0][0]):
         say(f"The first of --inputs has a batch of {first}. The batch of {case.batch} is only what the results say.")
     release_memory(case.device)
     kept = None
     if keep_caches is not None:
-        compiling = [name for heat in subject.heats for name in heat if PEERS[name].has_caches]
+        compiling = [name for batch in subject.batches for name in batch if PEERS[name].has_caches]
         kept, warm_start = KeptCaches(keep_caches, subject.case, compiling), False
-    samples = {name: Samples() for name in names}
+    samples = {name: Measurements() for name in names}
     for name, reason in subject.skipped.items():
         samples[name].status, samples[name].note = "skipped", reason
     for name, reason in subject.unable.items():
@@ -67,16 +67,16 @@ def measure(
     outputs: dict[str, Output] = {}
     with tempfile.TemporaryDirectory(prefix="hotblocks-bench-") as folder:
         torch.save(subject, Path(folder, SUBJECT_FILE))
-        for heat, members in enumerate(subject.heats):
-            for name in members if heat else ():
-                samples[name].heat = heat
+        for batch, members in enumerate(subject.batches):
+            for name in members if batch else ():
+                samples[name].batch = batch
                 samples[name].add_note("it did not fit beside eager, so their steps were not interleaved")
             run = _Run(Path(folder), case, {name: samples[name] for name in members}, say, kept)
             if warm_start:
                 run.cold_starts()
-            twice = eager_twice and not heat
+            twice = eager_twice and not batch
             outputs |= run.starts_and_steps(rounds, warm_start=warm_start, eager_twice=twice, profile=profile)
-    earlier = Samples()
+    earlier = Measurements()
     judge(subject, outputs, {**samples, _EARLIER: earlier}, say)
     if earlier.matches_eager is False:
         samples[BASELINE].matches_eager = False
@@ -85,7 +85,7 @@ def measure(
     return Results(settings, {**describe_machine(case.device), "threads": threads_each(case.ranks)}, summarise(samples))
 
 
-def place(case: Case, say: Say) -> Case:
+def resolve_case(case: Case, say: Say) -> Case:
     device = choose_device(case.device)
     # Unlike `generate`, float32 on every CPU, so that figures from different machines can be compared.
     asked = "float32" if case.dtype == "auto" and (device.type == "cpu" or case.amp) else case.dtype
@@ -102,9 +102,9 @@ def place(case: Case, say: Say) -> Case:
     return replace(case, device=str(device), dtype=dtype_name(dtype), amp=amp, ranks=ranks)
 
 
-class _Run(Crew):
+class _Run(WorkerPool):
     def __init__(
-        self, scratch: Path, case: Case, samples: dict[str, Samples], say: Say, kept: KeptCaches | None
+        self, scratch: Path, case: Case, samples: dict[str, Measurements], say: Say, kept: KeptCaches | None
     ) -> None:
         super().__init__(scratch, samples, say)
         self._case, self._kept = case, kept
@@ -159,14 +159,14 @@ class _Run(Crew):
         try:
             return workers[name].ask(command)
         except WorkerError as error:
-            if isinstance(workers[name], Team):
+            if isinstance(workers[name], RankWorkers):
                 workers[name].kill()  # Its other ranks may be waiting for the one that failed.
             self._samples[name].add_note(f"could not {command.replace('_', ' ')} ({error})")
             return {}
 
-    def _launch(self, name: str) -> Worker | Team:
+    def _launch(self, name: str) -> Worker | RankWorkers:
         case, environment = self._case, PEERS[name].environment(self._case)
         caches = self._kept.folders.get(name) if self._kept else None
         if case.ddp or case.ranks > 1:
-            return Team(name, self._scratch, environment, case, caches)
+            return RankWorkers(name, self._scratch, environment, case, caches)
         return Worker(name, self._scratch, environment, caches=caches)

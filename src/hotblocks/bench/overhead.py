@@ -31,13 +31,13 @@ _TRANSFORMER: dict[str, Any] = {
 }
 
 
-class Subject(NamedTuple):
+class BlockSubject(NamedTuple):
     model: nn.Module
     block: nn.Module
     step: Step
 
 
-class Cost(NamedTuple):
+class CallCost(NamedTuple):
     """Medians, in microseconds."""
 
     alone: float  # with the graph's outputs at hand, so that the checks find their data in the CPU's caches
@@ -45,21 +45,21 @@ class Cost(NamedTuple):
     eager: float  # the block's own code, which at this width is nearly all Python and dispatch
 
 
-def flux() -> Subject:
+def flux() -> BlockSubject:
     model: Any = diffusers.FluxTransformer2DModel(num_single_layers=0, pooled_projection_dim=32, **_TRANSFORMER)
     args = torch.randn(1, 16, 16), torch.randn(1, 8, 32), torch.randn(1, 32), torch.ones(1)
     positions = {"img_ids": torch.zeros(16, 3), "txt_ids": torch.zeros(8, 3)}
-    return Subject(model, model.transformer_blocks[0], Step(args, positions))
+    return BlockSubject(model, model.transformer_blocks[0], Step(args, positions))
 
 
-def qwen() -> Subject:
+def qwen() -> BlockSubject:
     model: Any = diffusers.QwenImageTransformer2DModel(out_channels=4, **_TRANSFORMER)
     args = torch.randn(1, 16, 16), torch.randn(1, 8, 32)
     rest = {"timestep": torch.ones(1), "img_shapes": [[(1, 4, 4)]]}
-    return Subject(model, model.transformer_blocks[0], Step(args, rest))
+    return BlockSubject(model, model.transformer_blocks[0], Step(args, rest))
 
 
-def ddpm() -> Subject:
+def ddpm() -> BlockSubject:
     """The layers of google/ddpm-cifar10-32."""
     model: Any = diffusers.UNet2DModel(
         block_out_channels=(32, 64, 64, 64),
@@ -68,7 +68,7 @@ def ddpm() -> Subject:
         attention_head_dim=None,
         downsample_padding=0,
     )
-    return Subject(model, model, Step((torch.randn(1, 3, 16, 16), torch.tensor(500)), {}))
+    return BlockSubject(model, model, Step((torch.randn(1, 3, 16, 16), torch.tensor(500)), {}))
 
 
 SUBJECTS = {"FLUX block": flux, "Qwen-Image block": qwen, "DDPM UNet, whole": ddpm}
@@ -87,7 +87,7 @@ class _TimedRun:
 
 
 @torch.no_grad()
-def measure(subject: Subject, calls: int = 100) -> Cost:
+def measure(subject: BlockSubject, calls: int = 100) -> CallCost:
     given: list[Any] = []
     api.optimize(subject.model.eval(), backend="eager", strict=True)
     with subject.block.register_forward_pre_hook(lambda _, *arguments: given.extend(arguments), with_kwargs=True):
@@ -107,7 +107,7 @@ def measure(subject: Subject, calls: int = 100) -> Cost:
 
     with_graph, eager = median(subject.block.forward, calls), median(own_forward(subject.block), calls)
     timed.is_skipped = True
-    return Cost(median(subject.block.forward, 10 * calls), with_graph, eager)
+    return CallCost(median(subject.block.forward, 10 * calls), with_graph, eager)
 
 
 def main() -> None:

@@ -34,7 +34,7 @@ def threads_each(ranks: int) -> int:
     return max(1, torch.get_num_threads() // ranks)
 
 
-class Team:
+class RankWorkers:
     """It stands in for one `Worker`. The ranks share their caches, as they would on one machine."""
 
     def __init__(

@@ -15,20 +15,20 @@ from hotblocks.errors import HotblocksError, first_line
 DEFAULT_PROMPT = "a red fox asleep in the snow"
 
 
-class _RecordedError(Exception):
+class _StepRecordedError(Exception):
     """Carries the step out of the pipeline, which need not go on."""
 
 
 def record_step(pipe: Any, denoiser: torch.nn.Module, case: Case) -> Step:
     def stop(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _RecordedError(Step(args, kwargs).map(torch.clone))
+        raise _StepRecordedError(Step(args, kwargs).map(torch.clone))
 
     arguments = _call_arguments(pipe, case)
     pipe.set_progress_bar_config(disable=True)
     with denoiser.register_forward_pre_hook(stop, with_kwargs=True):
         try:
             pipe(**arguments)
-        except _RecordedError as recorded:
+        except _StepRecordedError as recorded:
             return recorded.args[0]
         except (RuntimeError, TypeError, ValueError) as error:
             raise HotblocksError(

@@ -14,7 +14,7 @@ _CONFIDENCE = 0.95
 
 
 @dataclass
-class Samples:
+class Measurements:
     status: str = "ok"  # or "skipped", or "failed"
     note: str = ""
     cold: dict[str, Any] = field(default_factory=dict)
@@ -22,7 +22,7 @@ class Samples:
     steps: list[dict[str, Any]] = field(default_factory=list)
     error: float | None = None
     matches_eager: bool | None = None
-    heat: int = 0  # Only the peers of one heat take turns with each other.
+    batch: int = 0  # Only the peers of one batch take turns with each other.
     flops: int | None = None  # of a step. Eager's count stands for all.
     profile: dict[str, Any] | None = None
 
@@ -96,13 +96,13 @@ class Results(Generic[RowType]):
         return all(row.sound for row in self.rows)
 
 
-def summarise(samples: dict[str, Samples]) -> list[Row]:
+def summarise(samples: dict[str, Measurements]) -> list[Row]:
     rows = [_row(name, taken) for name, taken in samples.items()]
     if flops := BASELINE in samples and samples[BASELINE].flops:
         for row in rows:
             _add_rates(row, flops, samples[row.peer].steps)
-    for heat in {taken.heat for taken in samples.values()}:
-        _add_ratios({row.peer: row for row in rows if row.round_seconds and samples[row.peer].heat == heat})
+    for batch in {taken.batch for taken in samples.values()}:
+        _add_ratios({row.peer: row for row in rows if row.round_seconds and samples[row.peer].batch == batch})
     return rows
 
 
@@ -145,7 +145,7 @@ def _interval_of_median(values: list[float]) -> tuple[list[float], float]:
     return [ordered[outside], ordered[-1 - outside]], 1 - 2 * ways_to_miss / 2**count
 
 
-def _row(peer: str, samples: Samples) -> Row:
+def _row(peer: str, samples: Measurements) -> Row:
     if samples.status != "ok":
         return Row(peer, samples.status, samples.note)
     seconds = [step["seconds"] for step in samples.steps]

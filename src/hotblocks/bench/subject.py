@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hotblocks.bench.capacity import free_bytes, in_heats, require_room
+from hotblocks.bench.capacity import free_bytes, require_room, split_into_batches
 from hotblocks.bench.case import Case
 from hotblocks.bench.given_inputs import step_from_shapes
 from hotblocks.bench.peers import PEERS
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Subject:
+class BenchSubject:
     case: Case
     model_class: Any  # unpickling it imports the model's code, which is then outside every timing
     build: Callable[[], torch.nn.Module]
@@ -33,15 +33,15 @@ class Subject:
     weights: str  # where they come from, for people
     skipped: dict[str, str]  # peers that cannot run this model, each with the reason
     unable: dict[str, str] = field(default_factory=dict, kw_only=True)  # and those that cannot run here
-    heats: list[list[str]] = field(default_factory=list, kw_only=True)  # the rest, by who is in memory together
+    batches: list[list[str]] = field(default_factory=list, kw_only=True)  # the rest, by who is in memory together
 
 
-def prepare(case: Case, peers: list[str], *, heats: bool = False) -> Subject:
-    """Check the case, and that the peers fit: all at once, or in `heats`. Device and dtype must be settled already."""
-    return (_from_workload if case.model in WORKLOADS else _from_checkpoint)(case, peers, heats)
+def prepare(case: Case, peers: list[str], *, in_batches: bool = False) -> BenchSubject:
+    """Check a resolved case and that its peers fit, all at once or a batch at a time, and make its subject."""
+    return (_from_workload if case.model in WORKLOADS else _from_checkpoint)(case, peers, in_batches)
 
 
-def _from_workload(case: Case, peers: list[str], heats: bool) -> Subject:
+def _from_workload(case: Case, peers: list[str], in_batches: bool) -> BenchSubject:
     workload = WORKLOADS[case.model]
     case = workload.complete(case)
     skeleton = workload.skeleton(case)
@@ -49,9 +49,9 @@ def _from_workload(case: Case, peers: list[str], heats: bool) -> Subject:
     if case.inputs:
         case = replace(case, height=None, width=None, frames=None, text_tokens=None)
         given = step_from_shapes(skeleton, case)
-    admitted = _admit(skeleton, case, peers, given, heats=heats)
+    admitted = _admit(skeleton, case, peers, given, in_batches=in_batches)
     model_class, build = workload.import_class(), partial(workload.build, case)
-    return Subject(
+    return BenchSubject(
         case, model_class, build, given or workload.step(case), _count(skeleton), "seeded random", **admitted
     )
 
@@ -72,19 +72,19 @@ def open_denoiser(case: Case) -> tuple[Checkpoint, str]:
     return checkpoint, name
 
 
-def _from_checkpoint(case: Case, peers: list[str], heats: bool) -> Subject:
+def _from_checkpoint(case: Case, peers: list[str], in_batches: bool) -> BenchSubject:
     from hotblocks.loading import load_pipeline
 
     checkpoint, name = open_denoiser(case)
     pipe = load_pipeline(checkpoint, getattr(torch, case.dtype))
     denoiser, stored = getattr(pipe, name), checkpoint.models[name]
-    admitted = _admit(denoiser, case, peers, None, heats=heats)
+    admitted = _admit(denoiser, case, peers, None, in_batches=in_batches)
     step = step_from_shapes(denoiser, case) if case.inputs else record_step(pipe.to(case.device), denoiser, case)
     if case.training:
-        _admit(denoiser, case, peers, step, heats=heats)  # Its activations are known only now.
+        _admit(denoiser, case, peers, step, in_batches=in_batches)  # Its activations are known only now.
     case = replace(case, revision=checkpoint.commit)
     build = partial(load_plainly, stored.model_class, str(stored.folder), stored.variant, case.dtype, case.device)
-    return Subject(case, stored.model_class, build, step, _count(denoiser), "checkpoint", **admitted)
+    return BenchSubject(case, stored.model_class, build, step, _count(denoiser), "checkpoint", **admitted)
 
 
 def load_plainly(model_class: Any, folder: str, variant: str | None, dtype: str, device: str) -> torch.nn.Module:
@@ -95,15 +95,17 @@ def load_plainly(model_class: Any, folder: str, variant: str | None, dtype: str,
     return model.to(device)
 
 
-def _admit(model: torch.nn.Module, case: Case, peers: list[str], step: Step | None, *, heats: bool) -> dict[str, Any]:
+def _admit(
+    model: torch.nn.Module, case: Case, peers: list[str], step: Step | None, *, in_batches: bool
+) -> dict[str, Any]:
     """The subject's fields that say which peers run, and which together."""
     skipped = {name: reason for name in peers if (reason := PEERS[name].why_not(model))}
     unable = {name: reason for name in peers if (reason := PEERS[name].why_unable(case))}
     running, free = [name for name in peers if name not in {*skipped, *unable}], free_bytes(case.device)
-    groups = in_heats(model, case, running, free) if heats else [running]
-    for group in groups:
-        require_room(model, case, group, free, step)
-    return {"skipped": skipped, "unable": unable, "heats": groups}
+    batches = split_into_batches(model, case, running, free) if in_batches else [running]
+    for batch in batches:
+        require_room(model, case, batch, free, step)
+    return {"skipped": skipped, "unable": unable, "batches": batches}
 
 
 def _count(model: torch.nn.Module) -> int:

@@ -18,7 +18,7 @@ from hotblocks.bench.peak_memory import PeakMemory
 from hotblocks.bench.peers import PEERS
 from hotblocks.bench.profiling import profile_step
 from hotblocks.bench.step import flatten
-from hotblocks.bench.subject import Subject
+from hotblocks.bench.subject import BenchSubject
 from hotblocks.bench.training import Learner, autocast, loss_and_gradients
 from hotblocks.errors import HotblocksWarning
 
@@ -26,8 +26,8 @@ SUBJECT_FILE, OUTPUT_FILE = "subject.pt", "output.pt"
 SHORTEST_TURN_SECONDS = 0.2
 
 
-class Trial:
-    def __init__(self, peer: str, scratch: Path, subject: Subject) -> None:
+class BenchTrial:
+    def __init__(self, peer: str, scratch: Path, subject: BenchSubject) -> None:
         self._name, self._home, self._subject = peer, scratch / peer, subject
         self._device = torch.device(self._subject.case.device)
         if self._device.index is not None:

@@ -11,9 +11,9 @@ from hotblocks.accuracy import matches_eager
 from hotblocks.bench.capacity import release_memory
 from hotblocks.bench.peers import BASELINE
 from hotblocks.bench.reference import reference_gradients, reference_output
-from hotblocks.bench.results import Samples
+from hotblocks.bench.results import Measurements
 from hotblocks.bench.step import Output
-from hotblocks.bench.subject import Subject
+from hotblocks.bench.subject import BenchSubject
 from hotblocks.bench.training import LOSS
 from hotblocks.bench.worker_pool import Say
 from hotblocks.errors import first_line
@@ -23,7 +23,7 @@ from hotblocks.errors import first_line
 _LEAST_GRADIENTS = 1 / 64
 
 
-def judge(subject: Subject, outputs: Mapping[str, Output], samples: dict[str, Samples], say: Say) -> None:
+def judge(subject: BenchSubject, outputs: Mapping[str, Output], samples: dict[str, Measurements], say: Say) -> None:
     if (eager := outputs.get(BASELINE)) is None:
         return
     case = subject.case

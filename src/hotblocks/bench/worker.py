@@ -32,10 +32,14 @@ def _open_trial(peer: str, scratch: Path) -> object:
 
     from hotblocks.bench.budget.subject import BudgetSubject
     from hotblocks.bench.budget.trial import BudgetTrial
-    from hotblocks.bench.trial import SUBJECT_FILE, Trial
+    from hotblocks.bench.trial import SUBJECT_FILE, BenchTrial
 
     subject = torch.load(scratch / SUBJECT_FILE, weights_only=False)  # a pickle, but the parent's, in a private folder
-    return BudgetTrial(peer, scratch, subject) if isinstance(subject, BudgetSubject) else Trial(peer, scratch, subject)
+    return (
+        BudgetTrial(peer, scratch, subject)
+        if isinstance(subject, BudgetSubject)
+        else BenchTrial(peer, scratch, subject)
+    )
 
 
 if __name__ == "__main__":

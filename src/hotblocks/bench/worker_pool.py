@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 
 from hotblocks.bench.processes import Worker, WorkerError
-from hotblocks.bench.ranks import Team
-from hotblocks.bench.results import Samples
+from hotblocks.bench.ranks import RankWorkers
+from hotblocks.bench.results import Measurements
 from hotblocks.bench.step import Output
 from hotblocks.bench.trial import OUTPUT_FILE
 
 Say = Callable[[str], None]
-Workers = dict[str, Worker | Team]
+Workers = dict[str, Worker | RankWorkers]
 
 
-class Crew:
-    def __init__(self, scratch: Path, samples: dict[str, Samples], say: Say) -> None:
+class WorkerPool:
+    def __init__(self, scratch: Path, samples: dict[str, Measurements], say: Say) -> None:
         self._scratch, self._samples, self._say = scratch, samples, say
 
-    def _launch(self, name: str) -> Worker | Team:
+    def _launch(self, name: str) -> Worker | RankWorkers:
         return Worker(name, self._scratch, {"TORCHINDUCTOR_FREEZING": "0"})
 
     def _cold_starts(self, names: list[str]) -> None:
@@ -64,7 +64,7 @@ class Crew:
             yield workers
 
     @contextmanager
-    def _turn(self, name: str, worker: Worker | Team, announce: str = "") -> Iterator[Samples]:
+    def _turn(self, name: str, worker: Worker | RankWorkers, announce: str = "") -> Iterator[Measurements]:
         """A failure here ends this peer's run and no other's."""
         if announce:
             self._say(f"{name}: {announce}")

@@ -114,7 +114,9 @@ def run(case: Case, settings: Settings, say: Callable[[str], None]) -> list[tupl
         own = case if "dtype" in settings else _at_precision(case, precision, say)
         if own.dtype not in measured:
             try:
-                measured[own.dtype] = measure(own, peers, settings.get("rounds", 20), say, warm_start=False, heats=True)
+                measured[own.dtype] = measure(
+                    own, peers, settings.get("rounds", 20), say, warm_start=False, in_batches=True
+                )
             except HotblocksError as error:
                 if not outcomes:
                     raise

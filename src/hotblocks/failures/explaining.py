@@ -12,7 +12,7 @@ from typing import Any
 from hotblocks.errors import HotblocksError
 from hotblocks.failures.cleaning import Log
 from hotblocks.failures.frames import Frame, users_frame
-from hotblocks.failures.ranking import MOST_RANKS, Fault, Sighting, judge
+from hotblocks.failures.ranking import MOST_RANKS, Fault, Sighting, rank_faults
 from hotblocks.failures.text import line_at, locate
 
 LARGEST_LOG = 256 * 1024**2
@@ -56,14 +56,14 @@ def explain(text: str) -> Explanation:
         raise HotblocksError(f"explain takes a log's text, not a {type(text).__name__}. Read or format it as a str.")
     if len(text) > LARGEST_LOG:
         raise HotblocksError(f"The log {TOO_LARGE}")
-    verdict = judge(Log(text))
-    if not verdict.faults:
-        return Explanation([], verdict.other_error)
-    fatal = [fault for fault in verdict.faults if fault.first.is_fatal]
-    findings = [_with_ranks(fault, verdict.faults) for fault in fatal or verdict.faults]
+    ranking = rank_faults(Log(text))
+    if not ranking.faults:
+        return Explanation([], ranking.other_error)
+    fatal = [fault for fault in ranking.faults if fault.first.is_fatal]
+    findings = [_with_ranks(fault, ranking.faults) for fault in fatal or ranking.faults]
     if fatal:
         shown = {finding.kind for finding in findings}
-        rest = [fault.first for fault in verdict.faults[len(fatal) :]]
+        rest = [fault.first for fault in ranking.faults[len(fatal) :]]
         findings[0].folded.extend(_finding(s, [s]) for s in rest if s.is_warning or s.wording.kind not in shown)
     return Explanation(findings)
 

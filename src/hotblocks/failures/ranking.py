@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from hotblocks.failures.cleaning import Log, Stream
-from hotblocks.failures.reports import Report, looks_like_warning, reports
+from hotblocks.failures.reports import LogReport, looks_like_warning, reports
 from hotblocks.failures.rules import Matcher, Wording
 from hotblocks.failures.text import line_at, locate, squeeze
 
@@ -26,7 +26,7 @@ _AFTERMATH = re.compile(r"childfailederror|signalexception|processexitedexceptio
 class Sighting:
     wording: Wording
     phrase: str
-    report: Report
+    report: LogReport
     stream: Stream
     is_fatal: bool
 
@@ -60,15 +60,15 @@ class Fault:
 
 
 @dataclass
-class Verdict:
+class Ranking:
     faults: list[Fault]  # the root first
     other_error: str | None = None  # what stopped the run, if that is no fault with a rule
 
 
-def judge(log: Log) -> Verdict:
+def rank_faults(log: Log) -> Ranking:
     matcher = Matcher(log)
     faults: dict[tuple[str, bool], Fault] = {}
-    unknown: tuple[int, Report] | None = None
+    unknown: tuple[int, LogReport] | None = None
     for stream in log.streams.values():
         text, last_unknown = "".join(stream.pieces), None
         for report in reports(text):
@@ -86,7 +86,7 @@ def judge(log: Log) -> Verdict:
     return _ranked(list(faults.values()), unknown)
 
 
-def _sightings(matcher: Matcher, report: Report, stream: Stream) -> Iterator[Sighting]:
+def _sightings(matcher: Matcher, report: LogReport, stream: Stream) -> Iterator[Sighting]:
     """An exception has one cause. Loose text may hold several notices."""
     kinds, has_cause = set(), False
     for wording, phrase in matcher.matches(report):
@@ -98,18 +98,18 @@ def _sightings(matcher: Matcher, report: Report, stream: Stream) -> Iterator[Sig
             yield Sighting(wording, phrase, report, stream, is_fatal)
 
 
-def _stopped(report: Report) -> bool:
+def _stopped(report: LogReport) -> bool:
     announcement = report.lead.rstrip().rpartition("\n")[2]
     went_on = _WENT_ON.search(report.messages[-1][:4000]) or (_WENT_ON.search(announcement) and "ompil" in announcement)
     return not (report.was_survived or went_on)
 
 
-def _is_failure(report: Report) -> bool:
+def _is_failure(report: LogReport) -> bool:
     # People interrupt a run because it is slow, which a warning may well explain.
     return report.is_error and not report.was_survived and "KeyboardInterrupt" not in report.messages[-1]
 
 
-def _is_aftermath(report: Report) -> bool:
+def _is_aftermath(report: LogReport) -> bool:
     return _AFTERMATH.search(squeeze(report.messages[-1][:400])) is not None
 
 
@@ -134,7 +134,7 @@ def _has_frames(sighting: Sighting) -> bool:
     )
 
 
-def _ranked(faults: list[Fault], unknown: tuple[int, Report] | None) -> Verdict:
+def _ranked(faults: list[Fault], unknown: tuple[int, LogReport] | None) -> Ranking:
     fatal = [fault for fault in faults if fault.first.is_fatal]
     rest = sorted((fault for fault in faults if not fault.first.is_fatal), key=lambda f: f.first.wording.precedence)
     if fatal:
@@ -143,10 +143,10 @@ def _ranked(faults: list[Fault], unknown: tuple[int, Report] | None) -> Verdict:
         fatal.sort(key=lambda f: (f.latest.stream is origin, _has_frames(f.latest), f.latest.place), reverse=True)
     elif unknown and all(_is_outranked(fault.latest, *unknown) for fault in rest):
         message = unknown[1].messages[-1]
-        return Verdict([], line_at(message, 0) if not message.startswith("Traceback") else None)
-    return Verdict(fatal + rest)
+        return Ranking([], line_at(message, 0) if not message.startswith("Traceback") else None)
+    return Ranking(fatal + rest)
 
 
-def _is_outranked(sighting: Sighting, place: int, error: Report) -> bool:
+def _is_outranked(sighting: Sighting, place: int, error: LogReport) -> bool:
     """An error did not stop a run that went on to print more."""
     return sighting.place <= place and (sighting.is_warning or not _is_aftermath(error))

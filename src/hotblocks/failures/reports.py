@@ -48,7 +48,7 @@ _DISABLING = re.compile(
 
 
 @dataclass
-class Report:
+class LogReport:
     """One chain of exceptions, or a window of other text."""
 
     start: int
@@ -93,7 +93,7 @@ class _Exception:
     head: int | None = None  # where its class is named
 
 
-def reports(text: str) -> Iterator[Report]:
+def reports(text: str) -> Iterator[LogReport]:
     """In the order printed."""
     chain, done, head = None, 0, 0
     for exception, limit in _exceptions(text):
@@ -102,7 +102,7 @@ def reports(text: str) -> Iterator[Report]:
             if chain:
                 yield chain
             yield from _loose(text, done, exception.start)
-            chain = Report(exception.start, limit, is_error=True, lead=lead)
+            chain = LogReport(exception.start, limit, is_error=True, lead=lead)
             chain.was_survived = _was_survived(exception, lead)
         earlier, head = head, exception.start if exception.head is None else exception.head
         done = chain.end = _end_of_message(text, head, limit, chain.was_survived)
@@ -185,11 +185,11 @@ def _end_of_message(text: str, head: int, limit: int, is_quiet: bool) -> int:
     return limit
 
 
-def _loose(text: str, start: int, end: int) -> Iterator[Report]:
+def _loose(text: str, start: int, end: int) -> Iterator[LogReport]:
     for at in range(start, end, _WINDOW):
         stop = min(at + _WINDOW + _OVERLAP, end)
         if stop - at > 12:  # no phrase is shorter
-            yield Report(at, stop, messages=[text[at:stop]])
+            yield LogReport(at, stop, messages=[text[at:stop]])
 
 
 def looks_like_warning(text: str, at: int) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from hotblocks.failures import frames
 from hotblocks.failures.cleaning import Log
-from hotblocks.failures.reports import Report
+from hotblocks.failures.reports import LogReport
 from hotblocks.failures.text import squeeze
 
 _ADVICE = ("cause", "fix", "short", "hotblocks")
@@ -89,7 +89,7 @@ class Matcher:
         self._log = log
         self._in_log: dict[tuple[str, ...], bool] = {}
 
-    def matches(self, report: Report) -> Iterator[tuple[Wording, str]]:
+    def matches(self, report: LogReport) -> Iterator[tuple[Wording, str]]:
         """Each wording that fits, the most specific first, with the phrase that it found."""
         parts: dict[str, str] = {}
         # Most text has no phrase at all, and so is spared the cost of taking the source code out.
@@ -102,7 +102,7 @@ class Matcher:
             if phrase and all(self._holds(each, report, parts) == each.wanted for each in wording.conditions):
                 yield wording, phrase
 
-    def _holds(self, condition: Condition, report: Report, parts: dict[str, str]) -> bool:
+    def _holds(self, condition: Condition, report: LogReport, parts: dict[str, str]) -> bool:
         part, phrases = condition.part, condition.phrases
         if part == "log":
             if phrases not in self._in_log:
@@ -111,7 +111,7 @@ class Matcher:
         return any(map(_part(part, report, parts).__contains__, phrases))
 
 
-_PARTS: dict[str, Callable[[Report], str]] = {
+_PARTS: dict[str, Callable[[LogReport], str]] = {
     "message": lambda report: squeeze(report.message),
     "report": lambda report: report.whole,
     "innermost": lambda report: report.innermost,
@@ -119,7 +119,7 @@ _PARTS: dict[str, Callable[[Report], str]] = {
 }
 
 
-def _part(name: str, report: Report, known: dict[str, str]) -> str:
+def _part(name: str, report: LogReport, known: dict[str, str]) -> str:
     if name not in known:
         known[name] = _PARTS[name](report)
     return known[name]

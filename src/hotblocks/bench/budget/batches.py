@@ -1,4 +1,4 @@
-"""Which rows are in memory together. The resident row stays throughout, and the others join it in heats."""
+"""Which rows are in memory together. The resident row stays throughout, and the others join it in batches."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ _PINNED_OVERHEAD = 1.5
 
 
 @dataclass(frozen=True)
-class Room:
+class Headroom:
     resident_fits: bool
     files_fit: bool  # in the page cache, beside the processes
     rows_at_once: int
 
 
-def find_room(weights: int, budget: int, host_free: int, device_free: int | None, *, want_resident: bool) -> Room:
+def find_headroom(
+    weights: int, budget: int, host_free: int, device_free: int | None, *, want_resident: bool
+) -> Headroom:
     """`device_free` is None on a CPU."""
     free, allowance = (host_free, WORKER_BYTES) if device_free is None else (device_free, GPU_WORKER_BYTES)
     row, resident = min(budget, weights) + allowance, weights + allowance
@@ -26,6 +28,6 @@ def find_room(weights: int, budget: int, host_free: int, device_free: int | None
     free -= resident * resident_fits
     if device_free is not None:
         pinned_copies = host_free // int(weights * _PINNED_OVERHEAD + 2 * WORKER_BYTES)
-        return Room(resident_fits, True, max(1, min(free // row, pinned_copies)))
+        return Headroom(resident_fits, True, max(1, min(free // row, pinned_copies)))
     files_fit = weights + row <= free
-    return Room(resident_fits, files_fit, max(1, (free - weights * files_fit) // row))
+    return Headroom(resident_fits, files_fit, max(1, (free - weights * files_fit) // row))

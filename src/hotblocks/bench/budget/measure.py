@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import hotblocks
-from hotblocks.bench.budget.batches import Room, find_room
+from hotblocks.bench.budget.batches import Headroom, find_headroom
 from hotblocks.bench.budget.disk import scratch_folder, write_checkpoint
 from hotblocks.bench.budget.link import link_bytes_per_second
 from hotblocks.bench.budget.page_cache import CAN_EVICT
@@ -21,9 +21,9 @@ from hotblocks.bench.budget.subject import BudgetSubject, Outline, outline
 from hotblocks.bench.capacity import GIB, free_bytes, release_memory
 from hotblocks.bench.case import Case
 from hotblocks.bench.machine import describe_machine
-from hotblocks.bench.measure import place
+from hotblocks.bench.measure import resolve_case
 from hotblocks.bench.peers import BASELINE
-from hotblocks.bench.results import Results, Samples
+from hotblocks.bench.results import Measurements, Results
 from hotblocks.bench.step import flatten
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
@@ -36,16 +36,16 @@ _REFERENCE_BYTES = 4 * GIB  # beside the model: one block in float32, and its ac
 
 
 def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, say: Say) -> Results[BudgetRow]:
-    case = place(case, say)
+    case = resolve_case(case, say)
     device = torch.device(case.device)
     if device.type not in ("cpu", "cuda"):
         raise HotblocksError(f"bench --memory cannot measure {device}. Use --device cpu or cuda.")
     on_cpu, budget = device.type == "cpu", budget_bytes(memory, device)
-    samples = {name: Samples() for name in choose_budget_peers(peers)}
+    samples = {name: Measurements() for name in choose_budget_peers(peers)}
     model = outline(case)
     link_rate = None if on_cpu else link_bytes_per_second(device)
-    room = _admit(model, budget, samples)
-    states, notes = _file_states(room) if on_cpu else (None, [])
+    headroom = _admit(model, budget, samples)
+    states, notes = _file_states(headroom) if on_cpu else (None, [])
     if budget >= model.weight_bytes:
         notes.append("The budget holds the whole model, so no row has weights to move.")
     with scratch_folder(_disk_needed(model, samples)) as scratch:
@@ -57,8 +57,10 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
         checkpoint_bytes = sum(map(os.path.getsize, subject.files))
         torch.save(subject, scratch / SUBJECT_FILE)
         run = BudgetRun(scratch, samples, say)
-        run.fill_caches(room.rows_at_once)
-        outputs = {name: flatten(output) for name, output in run.heats(room.rows_at_once, rounds, states).items()}
+        run.fill_caches(headroom.rows_at_once)
+        outputs = {
+            name: flatten(output) for name, output in run.measure_batches(headroom.rows_at_once, rounds, states).items()
+        }
         for form in dict.fromkeys(map(QUANTISED.get, outputs)):
             alike = {name: output for name, output in outputs.items() if QUANTISED.get(name) == form}
             twin = replace(subject, build=partial(_quantised, subject, form)) if form else subject
@@ -82,7 +84,7 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
     return Results(settings, {**describe_machine(case.device), "link_bytes_per_second": link_rate}, list(rows.values()))
 
 
-def _admit(model: Outline, budget: int, samples: dict[str, Samples]) -> Room:
+def _admit(model: Outline, budget: int, samples: dict[str, Measurements]) -> Headroom:
     """Mark the rows that cannot run."""
     device, weights = model.case.device, model.weight_bytes
     release_memory(device)
@@ -90,29 +92,31 @@ def _admit(model: Outline, budget: int, samples: dict[str, Samples]) -> Room:
     if min(budget, weights) > free:
         raise HotblocksError(f"{device} has only {format_size(free)} free. Use a smaller --memory.")
     on_gpu = device != "cpu"
-    room = find_room(weights, budget, free_bytes("cpu"), free if on_gpu else None, want_resident=RESIDENT in samples)
+    headroom = find_headroom(
+        weights, budget, free_bytes("cpu"), free if on_gpu else None, want_resident=RESIDENT in samples
+    )
     for name, row in samples.items():
         reason = BUDGET_PEERS[name].why_not(device)
-        if name == RESIDENT and not room.resident_fits:
+        if name == RESIDENT and not headroom.resident_fits:
             reason = f"its {format_size(weights)} of weights and another row do not fit in the {format_size(free)} free"
         if reason:
             row.status, row.note = "skipped", reason
     if all(row.status == "skipped" for row in samples.values()):
         name, row = next(iter(samples.items()))
         raise HotblocksError(f"No row can run. {name}: {row.note}. Add {STREAMED} to --peers.")
-    return room
+    return headroom
 
 
-def _file_states(room: Room) -> tuple[list[str], list[str]]:
+def _file_states(headroom: Headroom) -> tuple[list[str], list[str]]:
     """The states of the files that can be timed, and what to say of the other."""
     if not CAN_EVICT:
         return [CACHED], ["No uncached step was timed: this system cannot drop a file from its page cache."]
-    if not room.files_fit:
+    if not headroom.files_fit:
         return [UNCACHED], ["No cached step was timed: the checkpoint does not fit in the page cache."]
     return [CACHED, UNCACHED], []
 
 
-def _disk_needed(model: Outline, samples: dict[str, Samples]) -> int:
+def _disk_needed(model: Outline, samples: dict[str, Measurements]) -> int:
     copies = int(model.folder is None)
     if model.case.device == "cpu":
         libraries = {BUDGET_PEERS[name].library for name, row in samples.items() if row.status == "ok"}
@@ -127,7 +131,11 @@ def _quantised(subject: BudgetSubject, form: str) -> Any:
 
 
 def _compare_with_eager(
-    subject: BudgetSubject, weight_bytes: int, outputs: dict[str, torch.Tensor], samples: dict[str, Samples], say: Say
+    subject: BudgetSubject,
+    weight_bytes: int,
+    outputs: dict[str, torch.Tensor],
+    samples: dict[str, Measurements],
+    say: Say,
 ) -> list[str]:
     """Give each row its verdict. Returns what must be said of the comparison."""
     if weight_bytes + min(weight_bytes, _REFERENCE_BYTES) > free_bytes(subject.case.device):
@@ -137,6 +145,6 @@ def _compare_with_eager(
         eager = flatten(subject.step.run(subject.build()))
     except Exception as error:  # The timings are too dear to lose over it.
         return [f"No output was compared with eager's, which failed ({first_line(error)})."]
-    baseline = Samples()
+    baseline = Measurements()
     judge(subject, {BASELINE: eager, **outputs}, {BASELINE: baseline, **samples}, say)
     return [f"The {baseline.note}."] if baseline.note else []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from hotblocks.bench.results import Samples
+from hotblocks.bench.results import Measurements
 
 CACHED, UNCACHED = "cached", "uncached"
 
@@ -45,7 +45,7 @@ class BudgetRow:
         return self.status != "failed" and self.matches_eager is not False and not unexplained
 
 
-def budget_row(peer: str, samples: Samples, checkpoint_bytes: int, link_rate: float | None) -> BudgetRow:
+def budget_row(peer: str, samples: Measurements, checkpoint_bytes: int, link_rate: float | None) -> BudgetRow:
     if samples.status != "ok":
         return BudgetRow(peer, samples.status, samples.note)
     last = samples.steps[-1]

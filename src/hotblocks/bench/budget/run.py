@@ -1,4 +1,4 @@
-"""The order of the work: compiling in processes of its own, then each heat's interleaved rounds."""
+"""The order of the work: compiling in processes of its own, then each batch's interleaved rounds."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from hotblocks.bench.budget import page_cache
 from hotblocks.bench.budget.peers import BUDGET_PEERS, RESIDENT
 from hotblocks.bench.budget.results import CACHED, UNCACHED
 from hotblocks.bench.step import Output
-from hotblocks.bench.worker_pool import Crew, Workers
+from hotblocks.bench.worker_pool import WorkerPool, Workers
 
 
-class BudgetRun(Crew):
+class BudgetRun(WorkerPool):
     def fill_caches(self, at_once: int) -> None:
         """Compile, and let diffusers write its files, so that neither is in a measured process's peak."""
         names = [name for name in self._samples if BUDGET_PEERS[name].compiled or name == "diffusers"]
-        for names_now in _in_groups(self._healthy(names), at_once):
-            self._cold_starts(names_now)
+        for batch in _in_batches(self._healthy(names), at_once):
+            self._cold_starts(batch)
 
-    def heats(self, at_once: int, rounds: int, states: list[str] | None) -> dict[str, Output]:
+    def measure_batches(self, at_once: int, rounds: int, states: list[str] | None) -> dict[str, Output]:
         """`states` are those of the files to time. None on a GPU, where steps read no file."""
         outputs = {}
         with self._workers([name for name in self._samples if name == RESIDENT]) as baseline:
             self._warm_starts(baseline)
             others = self._healthy(name for name in self._samples if name != RESIDENT)
-            for names in _in_groups(others, at_once) or [[]]:
+            for names in _in_batches(others, at_once) or [[]]:
                 with self._workers(names) as workers:
                     self._warm_starts(workers)
                     for index in range(rounds):
@@ -64,5 +64,5 @@ class BudgetRun(Crew):
         page_cache.fill(own)
 
 
-def _in_groups(names: list[str], size: int) -> list[list[str]]:
+def _in_batches(names: list[str], size: int) -> list[list[str]]:
     return [names[start : start + size] for start in range(0, len(names), size)]

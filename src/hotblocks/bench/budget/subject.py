@@ -13,7 +13,7 @@ import hotblocks
 from hotblocks.bench.case import Case
 from hotblocks.bench.recording import record_step
 from hotblocks.bench.step import Step
-from hotblocks.bench.subject import Subject, load_plainly, open_denoiser
+from hotblocks.bench.subject import BenchSubject, load_plainly, open_denoiser
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.model.regions import count_weights
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class BudgetSubject(Subject):
+class BudgetSubject(BenchSubject):
     folder: Path
     variant: str | None
     files: list[str]

@@ -13,12 +13,12 @@ from hotblocks.bench.budget.page_cache import bytes_from_disk, nameless_files, w
 from hotblocks.bench.budget.peers import BUDGET_PEERS, QUANTISED, RESIDENT
 from hotblocks.bench.budget.subject import BudgetSubject
 from hotblocks.bench.peak_memory import PeakMemory
-from hotblocks.bench.trial import Trial
+from hotblocks.bench.trial import BenchTrial
 from hotblocks.errors import HotblocksError
 from hotblocks.files import cache_folder
 
 
-class BudgetTrial(Trial):
+class BudgetTrial(BenchTrial):
     _subject: BudgetSubject
     _call: torch.nn.Module
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hotblocks.diagnose.bytecode.flow import Flow
 from hotblocks.diagnose.bytecode.instructions import Unsupported, read
 from hotblocks.diagnose.bytecode.operations import Machine
-from hotblocks.diagnose.bytecode.scope import Scope, identifier
+from hotblocks.diagnose.bytecode.scope import FunctionScope, identifier
 from hotblocks.diagnose.bytecode.source import compile_quietly, nested_code, own_source
 from hotblocks.diagnose.bytecode.tidy import tidy
 
@@ -36,7 +36,9 @@ def render(code: types.CodeType, *, name: str | None = None) -> Rendering:
     try:
         text = own_source(code, name)
         if text is None or not _fits(text, code, name):
-            text = ast.unparse(Scope(code, frozenset()).enclose(_define(code, name, frozenset({name})), code)[0])
+            text = ast.unparse(
+                FunctionScope(code, frozenset()).enclose(_define(code, name, frozenset({name})), code)[0]
+            )
             if not _fits(text, code, name):
                 raise Unsupported("its Python form would be another kind of function")
         return Rendering(text + "\n", True, None)
@@ -49,7 +51,7 @@ def render(code: types.CodeType, *, name: str | None = None) -> Rendering:
 def _define(code: types.CodeType, name: str, enclosing: frozenset[str]) -> ast.FunctionDef:
     if not code.co_flags & inspect.CO_OPTIMIZED:
         raise Unsupported("it is, or holds, the body of a class or module")
-    scope = Scope(code, enclosing)
+    scope = FunctionScope(code, enclosing)
     machine = Machine(scope, read(code), lambda inner, name: _define(inner, name, enclosing | scope.variables))
     return scope.definition(name, tidy(Flow(machine).statements()))
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, replace
 
-from hotblocks.diagnose.bytecode.graph import Graph
+from hotblocks.diagnose.bytecode.graph import ControlFlowGraph
 from hotblocks.diagnose.bytecode.instructions import PYTHON, Unsupported
 from hotblocks.diagnose.bytecode.nodes import assign, is_temporary, literal, load, negate, pure, store
 from hotblocks.diagnose.bytecode.operations import Machine
-from hotblocks.diagnose.bytecode.state import HIDDEN, Cell, Const, Display, Fixed, Local, Marker, Path, Value
+from hotblocks.diagnose.bytecode.state import HIDDEN, ClosureCell, Const, Fixed, LazyDisplay, Local, Marker, Path, Value
 
 Bodies = tuple[list[ast.stmt], ...]
 # These cannot raise, so they may run on either side of the edge of a `try` or `with`.
@@ -23,7 +23,7 @@ _EXIT = "the __exit__ method of a with block"
 
 
 @dataclass(frozen=True)
-class Region:
+class Suite:
     """The body of a function, loop, `try`, `except` or `with`."""
 
     handler: int | None = None
@@ -34,22 +34,22 @@ class Region:
 
 class Flow:
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.ops, self.graph = machine, machine.ops, Graph(machine.ops)
+        self.machine, self.ops, self.graph = machine, machine.ops, ControlFlowGraph(machine.ops)
         self._deleted = {machine.scope.local(op.arg) for op in self.ops if op.name == "DELETE_FAST"}
         self._steps_left = 20 * len(self.ops)
 
     def statements(self) -> list[ast.stmt]:
         body: list[ast.stmt] = []
-        if self._run(Path(0, (body,), frozenset(self.machine.scope.parameters)), Region()):
+        if self._run(Path(0, (body,), frozenset(self.machine.scope.parameters)), Suite()):
             raise Unsupported("it leaves a block that it did not enter")
         return body
 
-    def _run(self, start: Path, region: Region) -> list[Path]:
-        """Follow `start` through the region, and return the ways that leave it."""
+    def _run(self, start: Path, suite: Suite) -> list[Path]:
+        """Follow `start` through the suite, and return the ways that leave it."""
         paths, jumped, floor = [start], [], len(start.bodies)
         while True:
-            staying = [path for path in paths if self._stays(path, region)]
-            if region.members is not None:  # the others end in `break` or `continue`, so they pass nothing below
+            staying = [path for path in paths if self._stays(path, suite)]
+            if suite.members is not None:  # the others end in `break` or `continue`, so they pass nothing below
                 jumped += [path for path in paths if path not in staying]
                 paths = list(staying)
             if not staying:
@@ -67,18 +67,18 @@ class Flow:
                 continue
             is_branch = self.ops[path.at].name == "BRANCH"
             paths.remove(path)
-            paths += self._advance(path, region)
+            paths += self._advance(path, suite)
             depth = len(path.bodies)
             while is_branch and depth > floor and _is_short_circuit(paths, path.bodies[:depth]):
                 depth -= 1
                 paths = self._gather_within(paths, path.bodies[:depth])
 
-    def _stays(self, path: Path, region: Region) -> bool:
-        if path.at in region.heads or self.ops[path.at].name == "POP_EXCEPT" or self._calls_exit(path):
+    def _stays(self, path: Path, suite: Suite) -> bool:
+        if path.at in suite.heads or self.ops[path.at].name == "POP_EXCEPT" or self._calls_exit(path):
             return False
-        if region.members is not None and path.at not in region.members:
+        if suite.members is not None and path.at not in suite.members:
             return False
-        return self._is_silent(path.at) or region.handler in self.graph.handlers(path.at)
+        return self._is_silent(path.at) or suite.handler in self.graph.handlers(path.at)
 
     def _is_silent(self, at: int) -> bool:
         return self.ops[at].name in _SILENT and at not in self.graph.loops
@@ -87,13 +87,13 @@ class Flow:
         op = self.ops[path.at]
         return op.name == "CALL" and isinstance(callee := path.stack[-op.arg], Marker) and callee.what == _EXIT
 
-    def _advance(self, path: Path, region: Region) -> list[Path]:
+    def _advance(self, path: Path, suite: Suite) -> list[Path]:
         op, machine = self.ops[path.at], self.machine
         handlers = self.graph.handlers(path.at)
-        if op.name not in _SILENT and handlers[0] != region.handler:
-            return self._try(path, region, handlers[handlers.index(region.handler) - 1])
+        if op.name not in _SILENT and handlers[0] != suite.handler:
+            return self._try(path, suite, handlers[handlers.index(suite.handler) - 1])
         if path.at in self.graph.loops:
-            return self._loop(path, region)
+            return self._loop(path, suite)
         match op.name:
             case "JUMP":
                 path.at = op.target
@@ -105,7 +105,7 @@ class Flow:
                 path.body.append(ast.Return(*machine.take(path, 1)))
                 return []
             case "RAISE_VARARGS" | "RERAISE":
-                if op.name == "RERAISE" and path.stack[-1] != region.caught:
+                if op.name == "RERAISE" and path.stack[-1] != suite.caught:
                     raise Unsupported("it raises an exception again outside its handler")
                 path.body.append(ast.Raise(*machine.take(path, 0 if op.name == "RERAISE" else op.arg)))
                 return []
@@ -113,7 +113,7 @@ class Flow:
                 path.stack.insert(-1, HIDDEN)
                 path.at += 1
             case "BEFORE_WITH":
-                return self._with(path, region)
+                return self._with(path, suite)
             case _:
                 machine.step(path)
         return [path]
@@ -123,17 +123,17 @@ class Flow:
         settled = []
         for path in paths:
             while self._is_silent(path.at) and self.ops[path.at].name != "RETURN_VALUE":
-                self._advance(path, Region())
+                self._advance(path, Suite())
             if may_return and self.ops[path.at].name == "RETURN_VALUE":
-                self._advance(path, Region())
+                self._advance(path, Suite())
             else:
                 settled.append(path)
         return settled
 
-    def _loop(self, path: Path, region: Region) -> list[Path]:
+    def _loop(self, path: Path, suite: Suite) -> list[Path]:
         head, op, machine = path.at, self.ops[path.at], self.machine
         path.stack = [
-            machine.keep(path, machine.expression(path, value)) if isinstance(value, Local | Display) else value
+            machine.keep(path, machine.expression(path, value)) if isinstance(value, Local | LazyDisplay) else value
             for value in path.stack
         ]
         path.bound -= self._deleted
@@ -148,7 +148,7 @@ class Flow:
             finished[0].stack[-1:] = [HIDDEN] * (2 if PYTHON >= (3, 12) else 0)
         else:
             path.body.append(ast.While(literal(True), inside.body, []))
-        leaving = self._run(inside, replace(region, heads=region.heads | {head}, members=self.graph.loops[head]))
+        leaving = self._run(inside, replace(suite, heads=suite.heads | {head}, members=self.graph.loops[head]))
         leaving = self._settle(leaving)
         for again in (other for other in leaving if other.at == head):
             if again.stack != path.stack:
@@ -163,20 +163,22 @@ class Flow:
     def _after_exception(self, path: Path, at: int, depth: int, body: list[ast.stmt]) -> Path:
         """The way on from an exception raised anywhere after `path`. Only what cannot have changed is still known."""
         after = path.fork(at, body)
-        after.stack = [value if isinstance(value, Fixed | Const | Cell | Marker) else HIDDEN for value in path.stack]
+        after.stack = [
+            value if isinstance(value, Fixed | Const | ClosureCell | Marker) else HIDDEN for value in path.stack
+        ]
         after.stack[depth:] = [HIDDEN] * (depth - len(after.stack))
         after.bound -= self._deleted
         return after
 
-    def _try(self, path: Path, region: Region, at: int | None) -> list[Path]:
+    def _try(self, path: Path, suite: Suite, at: int | None) -> list[Path]:
         handler = next(op.handler for op in self.ops if op.handler and op.handler.at == at)
         caught = self.machine.temporary()
         clause = ast.ExceptHandler(None, caught.name, [])
         path.body.append(node := ast.Try([], [clause], [], []))
         failed = self._after_exception(path, handler.at, handler.depth, clause.body)
         failed.stack += [HIDDEN] * handler.extra + [caught] * (2 if PYTHON == (3, 10) else 1)
-        leaving = self._run(path.fork(path.at, node.body), replace(region, handler=at, members=None))
-        for handled in self._run(failed, replace(region, members=None, caught=caught)):
+        leaving = self._run(path.fork(path.at, node.body), replace(suite, handler=at, members=None))
+        for handled in self._run(failed, replace(suite, members=None, caught=caught)):
             popped = handled.pop(3 if PYTHON == (3, 10) else 1)
             if self.ops[handled.at].name != "POP_EXCEPT" or popped[-1] is not HIDDEN or caught in handled.stack:
                 raise Unsupported("it leaves an exception handler in an unknown way")
@@ -187,16 +189,16 @@ class Flow:
             leaving += self._settle([handled])
         return self._gather(leaving, path.bodies)
 
-    def _with(self, path: Path, region: Region) -> list[Path]:
+    def _with(self, path: Path, suite: Suite) -> list[Path]:
         (manager,) = self.machine.take(path, 1)
         entered, exit_method = self.machine.temporary(), Marker(_EXIT)
         handler, *outer = self.graph.handlers(path.at + 1)
-        if handler is None or outer[0] != region.handler:
+        if handler is None or outer[0] != suite.handler:
             raise Unsupported("a with block has no handler of its own")
         inside, position = path.fork(path.at + 1, []), len(path.body)
         inside.stack += [exit_method, entered]
         path.body.append(ast.With([ast.withitem(manager, store(entered.name))], inside.body, lineno=0))
-        leaving = self._run(inside, replace(region, handler=handler, members=None))
+        leaving = self._run(inside, replace(suite, handler=handler, members=None))
         for other in leaving:
             if not self._calls_exit(other) or other.pop(4) != [exit_method, *[Const(None)] * 3]:
                 raise Unsupported("it leaves a with block in an unknown way")
@@ -244,7 +246,7 @@ class Flow:
         slots = enumerate(first.stack)
         stack = [value if all(path.stack[n] == value for path in paths) else share(n) for n, value in slots]
         if any(path.displays.get(key, items) != items for path in paths for key, items in first.displays.items()):
-            stack = [share(n) if isinstance(value, Display) else value for n, value in enumerate(stack)]
+            stack = [share(n) if isinstance(value, LazyDisplay) else value for n, value in enumerate(stack)]
         return replace(first, stack=stack, bound=frozenset.intersection(*(path.bound for path in paths)))
 
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 from hotblocks.diagnose.bytecode.instructions import ENDS, PYTHON, Handler, Op
 
 
-class Graph:
+class ControlFlowGraph:
     def __init__(self, ops: list[Op]) -> None:
         self.ops = ops
         self.rank: dict[int, int] = {}  # loops aside, an instruction ranks after all that lead to it

@@ -11,7 +11,7 @@ from hotblocks.diagnose.bytecode.scope import DYNAMO_GLOBALS
 from hotblocks.diagnose.bytecode.state import (
     NULL,
     STORED,
-    Cell,
+    ClosureCell,
     Const,
     Fixed,
     Local,
@@ -122,7 +122,7 @@ class Machine(Values):
         if arg in self.scope.cells and arg not in path.renamed:
             if action != "LOAD":
                 raise Unsupported(f"it replaces the cell of {arg}")
-            return Cell(arg)
+            return ClosureCell(arg)
         local = Local(path.renamed.get(arg) or self.scope.local(arg))
         if action == "LOAD":
             return local if local.name in path.bound else load(local.name)
@@ -204,7 +204,7 @@ class Machine(Values):
         cells, annotations, keyword_defaults, defaults = parts
         if not isinstance(top, Const) or annotations is None or keyword_defaults is None or defaults is None:
             raise Unsupported("it makes a function from parts that are not known")
-        if cells != [Cell(name) for name in top.value.co_freevars]:
+        if cells != [ClosureCell(name) for name in top.value.co_freevars]:
             raise Unsupported("it makes a function from another function's cells")
 
         def by_name(items: list[Any]) -> dict[str, ast.expr]:

@@ -25,7 +25,7 @@ def all_names(code: types.CodeType) -> set[str]:
     return {*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}.union(*inner)
 
 
-class Scope:
+class FunctionScope:
     def __init__(self, code: types.CodeType, enclosing: frozenset[str]) -> None:
         self.code, self.enclosing = code, enclosing
         self.cells = {*code.co_cellvars, *code.co_freevars}

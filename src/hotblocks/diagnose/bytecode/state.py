@@ -22,7 +22,7 @@ class Local:
 
 
 @dataclass(frozen=True)
-class Cell:
+class ClosureCell:
     name: str
 
 
@@ -42,7 +42,7 @@ class Const:
 
 
 @dataclass(eq=False)
-class Display:
+class LazyDisplay:
     """A list, tuple or dict, not built until something needs it. Dynamo builds many only to move values about."""
 
     kind: type
@@ -56,7 +56,7 @@ class Marker:
     detail: Any = None
 
 
-Value = Fixed | Local | Cell | Spread | Const | Display | Marker
+Value = Fixed | Local | ClosureCell | Spread | Const | LazyDisplay | Marker
 NULL = Marker("an empty stack slot")
 HIDDEN = Marker("the interpreter's own state")
 STORED = Marker("a value that is already stored")
@@ -69,7 +69,7 @@ class Path:
     bound: frozenset[str]
     stack: list[Value] = field(default_factory=list)
     # A display's items (for a dict, keys and values in turn), or its name once it is built.
-    displays: dict[Display, tuple[Value, ...] | Fixed] = field(default_factory=dict)
+    displays: dict[LazyDisplay, tuple[Value, ...] | Fixed] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)  # the variables of inlined comprehensions
 
     @property
@@ -83,8 +83,8 @@ class Path:
     def pop(self, count: int) -> list[Value]:
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def display(self, kind: type, items: list[Value]) -> Display:
-        display = Display(kind)
+    def display(self, kind: type, items: list[Value]) -> LazyDisplay:
+        display = LazyDisplay(kind)
         self.displays[display] = tuple(items)
         return display
 
@@ -92,7 +92,7 @@ class Path:
         """The items of a value of one of these kinds, if they are known."""
         if isinstance(value, Const) and type(value.value) is tuple and tuple in kinds:
             return [Const(item) for item in value.value]
-        items = self.displays[value] if isinstance(value, Display) and value.kind in kinds else None
+        items = self.displays[value] if isinstance(value, LazyDisplay) and value.kind in kinds else None
         if isinstance(items, tuple) and (spreads or not any(isinstance(item, Spread) for item in items)):
             return list(items)
         return None

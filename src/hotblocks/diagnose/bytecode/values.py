@@ -10,13 +10,13 @@ from typing import Any
 
 from hotblocks.diagnose.bytecode.instructions import Op, Unsupported
 from hotblocks.diagnose.bytecode.nodes import assign, attribute, call, literal, load, pure, store
-from hotblocks.diagnose.bytecode.scope import Scope
+from hotblocks.diagnose.bytecode.scope import FunctionScope
 from hotblocks.diagnose.bytecode.state import (
     NULL,
-    Cell,
+    ClosureCell,
     Const,
-    Display,
     Fixed,
+    LazyDisplay,
     Local,
     Path,
     Spread,
@@ -27,7 +27,9 @@ _BOUNDS = {int, type(None)}
 
 
 class Values:
-    def __init__(self, scope: Scope, ops: list[Op], define: Callable[[types.CodeType, str], ast.FunctionDef]) -> None:
+    def __init__(
+        self, scope: FunctionScope, ops: list[Op], define: Callable[[types.CodeType, str], ast.FunctionDef]
+    ) -> None:
         self.scope, self.ops, self.define = scope, ops, define
         self._numbers = itertools.count()
 
@@ -46,7 +48,7 @@ class Values:
         match value:
             case Fixed(name) | Local(name):
                 return pure(load(name))
-            case Cell(name):
+            case ClosureCell(name):
                 return ast.parse(f"(lambda: {name}).__closure__[0]", mode="eval").body
             case Spread(copy):
                 return pure(ast.Starred(self.expression(path, copy), ast.Load()))
@@ -56,7 +58,7 @@ class Values:
                 return attribute(function, "__code__")
             case Const(constant):
                 return call("builtins:globals") if self.scope.is_globals(constant) else literal(constant)
-            case Display():
+            case LazyDisplay():
                 if isinstance(items := path.displays[value], tuple):
                     items = path.displays[value] = self.keep(path, self._build(path, value.kind, list(items)))
                 return self.expression(path, items)
@@ -78,7 +80,7 @@ class Values:
         container, key = path.stack[-2:]
         items: Any = path.items(container, *((list, tuple) if name == "BINARY_SUBSCR" else (list,)))
         index = key.value if isinstance(key, Const) else None
-        if items is not None and isinstance(container, Display):
+        if items is not None and isinstance(container, LazyDisplay):
             is_item = type(index) is int and -len(items) <= index < len(items)
             is_run = type(index) is slice and index.step is None and {type(index.start), type(index.stop)} <= _BOUNDS
             new = path.stack[-3] if name == "STORE_SUBSCR" else NULL
@@ -141,7 +143,11 @@ class Values:
 
     def _grow(self, path: Path, name: str, container: Value, added: list[Value]) -> ast.stmt | None:
         items = path.items(container, list, dict, spreads=True)
-        if isinstance(container, Display) and items is not None and (name != "MAP_ADD" or isinstance(added[0], Const)):
+        if (
+            isinstance(container, LazyDisplay)
+            and items is not None
+            and (name != "MAP_ADD" or isinstance(added[0], Const))
+        ):
             known = path.items(added[0], dict) if "DICT" in name else path.items(added[0], list, tuple, spreads=True)
             if name not in ("LIST_APPEND", "MAP_ADD") and known is not None:
                 added = known

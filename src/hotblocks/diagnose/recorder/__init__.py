@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
+import sys
+import weakref
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from hotblocks.compiler import events
 from hotblocks.diagnose.recorder.folder import DumpFolder
-from hotblocks.diagnose.recorder.model_notes import ModelNotes
+from hotblocks.diagnose.recorder.log_handlers import listen
 from hotblocks.diagnose.recorder.records import Recording
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Recorder:
         self._undo = ExitStack()
         self._process = os.getpid()
         self._loaded: Listeners | None = None
-        self._model_notes = ModelNotes()
+        self._model_notes = _ModelNotes()
         self._trace = listen(TRACE_LOGGER, logging.NOTSET, self._hear_first_event, self._undo)
         events.LISTENERS.append(self._hear_block)
         self._undo.callback(events.LISTENERS.remove, self._hear_block)
@@ -72,11 +73,26 @@ class Recorder:
                 self._listeners().blocks.hear_failed_capture(*event)
 
 
-def listen(name: str, level: int, hear: Callable[[logging.LogRecord], None], undo: ExitStack) -> logging.Handler:
-    logger, handler, process = logging.getLogger(name), logging.Handler(level), os.getpid()
-    handler.emit = hear  # type: ignore[method-assign, assignment]
-    handler.addFilter(lambda _: os.getpid() == process)
-    # First, because torch's own trace handler removes itself in mid-record, which makes logging skip the next one.
-    logger.handlers.insert(0, handler)
-    undo.callback(logger.removeHandler, handler)
-    return handler
+class _ModelNotes:
+    def __init__(self) -> None:
+        self._told_before = weakref.WeakKeyDictionary({state: _told(state) for state in _alive()})
+
+    def add_news(self, recording: Recording) -> None:
+        eager: dict[str, list[str]] = {}
+        for state in _alive():
+            before = self._told_before.get(state, [])
+            for news in (item for item in _told(state) if item not in before):
+                if isinstance(news, str):
+                    recording.notes[news] = None
+                else:
+                    eager.setdefault(news.reason, []).append(news.name)
+        recording.eager_blocks.update(eager)
+
+
+def _alive() -> list[Any]:
+    # Recording a plain torch.compile should not pay for importing the runtime.
+    return list(getattr(sys.modules.get("hotblocks.runtime.state"), "ALL_STATES", ()))
+
+
+def _told(state: Any) -> list[Any]:
+    return [*state.eager_records(), *state.notes]

@@ -30,7 +30,7 @@ _NOT_TRACED = (
 
 
 @dataclass
-class _Work:
+class _PendingBlock:
     record: Compile
     library: GraphCache
     thread: int = field(default_factory=threading.get_ident)
@@ -45,7 +45,7 @@ class _Work:
 class BlockListener:
     def __init__(self, recording: Recording, files: GraphFiles) -> None:
         self._recording, self._files = recording, files
-        self._work: _Work | None = None  # a process builds one block at a time
+        self._work: _PendingBlock | None = None  # a process builds one block at a time
         self._snapshots: weakref.WeakKeyDictionary[Any, values.Snapshot] = weakref.WeakKeyDictionary()
         self._users: dict[Compile, dict[str, None]] = {}
         self._count = 0
@@ -58,7 +58,7 @@ class BlockListener:
 
     def hear(self, event: Event, request: GraphRequest, detail: Any) -> None:
         if event == "sought":
-            self._work = _Work(self._new_record(request.name, type(request.block.module)), detail)
+            self._work = _PendingBlock(self._new_record(request.name, type(request.block.module)), detail)
         elif (work := self._work) and event == "traced":
             text = detail.print_readable(print_output=False, include_stride=True, include_device=True)
             self._files.hear(work.record, "captured_graph", text)
@@ -86,7 +86,7 @@ class BlockListener:
         record.called_from = places.nearest_own(places.places_of(places.stack()))
         return record
 
-    def _obtained(self, work: _Work, request: GraphRequest, obtained: Obtained) -> None:
+    def _obtained(self, work: _PendingBlock, request: GraphRequest, obtained: Obtained) -> None:
         record, graph, snapshot = work.record, obtained.graph, _snapshot(request)
         self._recording.compiles.append(record)
         self._users[record] = obtained.users
@@ -109,7 +109,7 @@ class BlockListener:
             alive = weakref.ref(graph)
             self._files.offer_detour(record, lambda file: _detour(alive(), file, dumped))
 
-    def _failed(self, work: _Work, request: GraphRequest, error: BaseException) -> None:
+    def _failed(self, work: _PendingBlock, request: GraphRequest, error: BaseException) -> None:
         record = work.record
         if not request.reference.happened:  # refused before any work, as it may be at each call
             return

@@ -20,7 +20,7 @@ _FIRST_EVENTS = ("recompile", "start", "captured_graph", "guards")
 
 
 @dataclass
-class _Work:
+class _PendingCompile:
     """What is needed of a compile only while it is under way."""
 
     record: Compile
@@ -35,7 +35,7 @@ class DynamoListener:
     def __init__(self, recording: Recording, files: GraphFiles) -> None:
         self._recording, self._files = recording, files
         self._section = recording.section
-        self._under_way: dict[str, _Work] = {}
+        self._under_way: dict[str, _PendingCompile] = {}
         self._latest: dict[str, Compile] = {}  # ids are used again after torch.compiler.reset()
         self._snapshots: dict[Compile, values.Snapshot] = {}
         self._new_graphs = breakpoints.NewGraphs()
@@ -71,11 +71,11 @@ class DynamoListener:
                 if function := work.scopes.get("G", {}).get(name):
                     record.resume_functions[name] = _resume_code(function)
 
-    def _begin(self, compile_id: str) -> _Work:
+    def _begin(self, compile_id: str) -> _PendingCompile:
         record = Compile(compile_id, "torch.compile", f"frame {compile_id}", Place("", 0, ""))
         self._recording.compiles.append(record)
         self._latest[compile_id] = record
-        work, stack = _Work(record), places.stack()
+        work, stack = _PendingCompile(record), places.stack()
         record.called_from = places.nearest_own(places.places_of(stack))
         record.place = record.called_from or record.place
         with self._section("source and changed values"):
@@ -112,7 +112,7 @@ class DynamoListener:
         running = {id(old.rewritten or old.code): old.breaks[0] for old in broken}
         record.piece_of = next((running[id(frame.f_code)] for frame in stack if id(frame.f_code) in running), None)
 
-    def _hear_during(self, work: _Work, event: str, fields: Any, text: str) -> None:
+    def _hear_during(self, work: _PendingCompile, event: str, fields: Any, text: str) -> None:
         record = work.record
         if event == "start":
             work.started = True
@@ -137,7 +137,7 @@ class DynamoListener:
         elif event == "end":
             self._end(self._under_way.pop(record.id), fields)
 
-    def _find_changes(self, work: _Work, recompile: Recompile) -> None:
+    def _find_changes(self, work: _PendingCompile, recompile: Recompile) -> None:
         earlier_id, recompile.reason = messages.read_recompile(recompile.reason)
         earlier = self._latest.get(earlier_id)
         if earlier is None or earlier not in self._snapshots:
@@ -151,7 +151,7 @@ class DynamoListener:
         is_same_function = place.function == getattr(work.record.code, "co_name", None)  # which Dynamo may have named
         recompile.place = replace(place, function=recompile.place.function) if is_same_function else place
 
-    def _end(self, work: _Work, fields: Any) -> None:
+    def _end(self, work: _PendingCompile, fields: Any) -> None:
         record = work.record
         with self._section("times"):
             began, total, backend, inductor = _torch.compile_times(fields)
@@ -190,7 +190,7 @@ class DynamoListener:
                     graph.code  # noqa: B018  Its Python is generated on first use.
                 breakpoints.point_graphs_at(self._new_graphs.take(), self._files.graphs_of(record))
 
-    def _check_all_was_heard(self, work: _Work) -> None:
+    def _check_all_was_heard(self, work: _PendingCompile) -> None:
         """An event that a later torch renames raises nothing, so look for the hole that it leaves."""
         record = work.record
         holes = {

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 import torch
 
 from hotblocks import _torch
-from hotblocks.diagnose.recorder import listen
 from hotblocks.diagnose.recorder.blocks import BlockListener
 from hotblocks.diagnose.recorder.dynamo import DynamoListener
 from hotblocks.diagnose.recorder.folder import DumpFolder
 from hotblocks.diagnose.recorder.graphs import TEXTS, GraphFiles
+from hotblocks.diagnose.recorder.log_handlers import listen
 from hotblocks.diagnose.recorder.records import Recording
 
 _MOST_WARNINGS = 200

@@ -25,7 +25,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Change:
+class ValueChange:
     name: str
     old: str
     new: str
@@ -36,7 +36,7 @@ class Change:
 class Recompile:
     reason: str  # in the compiler's words
     place: Place  # where the changed value is used, if that is known, else the function's first line
-    changes: list[Change] = field(default_factory=list)
+    changes: list[ValueChange] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

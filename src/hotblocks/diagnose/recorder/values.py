@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from hotblocks import _torch
-from hotblocks.diagnose.recorder.records import Change
+from hotblocks.diagnose.recorder.records import ValueChange
 
 _STEP = re.compile(r"\.(\w+)|\[('[^'\\]*'|-?\d+)\]")
 _SPELLED_OUT = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
@@ -113,7 +113,7 @@ def _step(owner: Any, attribute: str | None, key: str | None) -> Any:
     return _UNKNOWN
 
 
-def changes(old: Snapshot, new: Snapshot, reason: str) -> dict[str, Change]:
+def changes(old: Snapshot, new: Snapshot, reason: str) -> dict[str, ValueChange]:
     """By source. Where `reason` names values that differ, those; else the others that do, likeliest cause first."""
     differing = [source for source in old if source in new and old[source] != new[source]]
     named = [source for source in differing if _is_named(source, reason)]
@@ -137,7 +137,7 @@ def _without_scope(source: str) -> str:
     return re.sub(r"^L\['([^']*)'\]", r"\1", source)
 
 
-def _change(source: str, old: Value, new: Value) -> Change:
+def _change(source: str, old: Value, new: Value) -> ValueChange:
     if "none" in (old.kind, new.kind):
         kind = "none"
     elif old.kind != new.kind:
@@ -146,4 +146,6 @@ def _change(source: str, old: Value, new: Value) -> Change:
         kind = "size" if old.kind == "tensor" and old.identity == new.identity else old.kind
     name = _torch.as_attribute_path(re.sub(r"^[LG]\['([^']*)'\]", r"\1", source))
     name = re.sub(r"^___stack\d+", "an intermediate result", name).removeprefix("__import_").replace("_dot_", ".")
-    return Change(name, old.text, new.text if new.text != old.text else "another" + new.text.removeprefix("a"), kind)
+    return ValueChange(
+        name, old.text, new.text if new.text != old.text else "another" + new.text.removeprefix("a"), kind
+    )
