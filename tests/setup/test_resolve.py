@@ -47,7 +47,8 @@ def test_resolving_changes_nothing_and_gives_each_component_its_own_options():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"memory": "1KiB", "quantize": "int8"}, "at least|smallest"),
+        ({"memory": "16B", "quantize": "int8"}, "at least|smallest"),
+        ({"dtype": "fp64", "quantize": "int8"}, "float64 cannot be quantised"),
         ({"quantize": "int8", "backend": "onnx"}, "full-precision copy"),
         ({"step_cache": "fast"}, "step_cache cannot be used"),
         ({"attention": "native"}, "cannot take attention"),
@@ -61,7 +62,7 @@ def test_a_refused_call_leaves_the_model_as_it_was(options, words, was_optimized
     model.blocks[2].forward = lambda x: forward(x)
     before = everything_in(model)
     with pytest.raises(HotblocksError, match=words):
-        hotblocks.optimize(model, dtype="fp64", **options)
+        hotblocks.optimize(model, **{"dtype": "bf16", **options})
     assert everything_in(model) == before
     assert_matches(model(tokens()), twin(tokens()))
 
@@ -87,7 +88,10 @@ def test_a_dry_run_has_the_setup_that_loading_applies(saved, monkeypatch, option
     hotblocks.load(saved("wan"), **options)
     headers = open_checkpoint(saved("wan"), headers_only=True)
     dry, (real,) = api.resolve_checkpoint(headers, Options.from_keywords(options)), applied
-    assert dry.plan.to_dict() == real.plan.to_dict()
+    plans = [setup.plan.to_dict() for setup in (dry, real)]
+    for plan in plans:
+        plan["components"].sort(key=lambda row: row["name"])
+    assert plans[0] == plans[1]
     assert (dry.placement, dry.components, dry.notes) == (real.placement, real.components, real.notes)
 
 

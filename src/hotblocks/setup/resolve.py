@@ -89,6 +89,8 @@ def resolve(
     _check_distributed(model, options, placement)
     _check_attention(modules, options, placement)
     quantize.check(denoisers, options, offload_hooks.execution_device(denoisers.values()) or device)
+    if options.quantize and (placement.dtype or compute_dtype(modules)) == torch.float64:
+        raise HotblocksError("A model in float64 cannot be quantised. Use dtype fp32, bf16 or fp16.")
 
     picture = (picture or Picture()).or_defaults(model.kind)
     budget, plan, servings = None, None, {}
