@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import peft
 import pytest
+import stand_in_gpu
 import torch
 from loras import ATTENTION, denoiser_name, make_lora, scaled
 from marks import slow
@@ -41,6 +42,7 @@ class Pair:
         before = sum(counts(self.pipe))
         got, want = (pixels(pipe(**call_kwargs(self.name, **overrides))) for pipe in (self.pipe, self.eager))
         assert_matches(got, want)
+        is_new = is_new and not stand_in_gpu.IS_LOADED  # where every picture is the same
         assert not is_new or not any(np.allclose(got, old, atol=3e-4, rtol=0) for old in self.pictures)
         self.pictures.append(got)
         report = hotblocks.report(self.pipe)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from marks import slow
+from marks import needs_a_real_gpu, slow
 from simulated_gpu import LIVE_POOLS, SimulatedPool
 from tiny_pipelines import build, call_kwargs, input_image, pixels
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
@@ -55,6 +55,8 @@ def test_qwen_edit_with_two_images_true_cfg_and_max_autotune(device, backend):
         arguments = {"image": images, "negative_prompt": "blurry, dark", "num_inference_steps": 3, **overrides}
         return pipe(**call_kwargs("qwen_edit", output_type="latent", **arguments)).images.cpu()
 
+    if device == "cuda":
+        needs_a_real_gpu("the sizes that Qwen's text encoder reads from values")
     eager = build("qwen_edit").to(device)
     pipe = hotblocks.optimize(build("qwen_edit"), device=device, backend=backend, mode="max-autotune", strict=True)
     guided = picture(eager, true_cfg_scale=4.0)

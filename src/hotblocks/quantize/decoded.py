@@ -36,7 +36,8 @@ class Decoding:
     def dtype(self) -> torch.dtype:
         return self.scale.dtype
 
-    def rows(self, part: slice = slice(None)) -> Tensor:
+    def rows(self, part: slice | None = None) -> Tensor:
+        part = slice(None) if part is None else part  # torch 2.11 cannot trace a slice as a default
         matrix = formats.decode(self.form, self.codes[part], self.scale[part])
         return matrix if self.down is None or self.up is None else matrix + self.up[part] @ self.down
 
