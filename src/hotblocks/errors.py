@@ -17,7 +17,7 @@ class HotblocksWarning(UserWarning):
 
 
 class CannotCompileError(Exception):
-    """Why a region has to run eager. Users meet it as a warning, or as a HotblocksError under `strict`."""
+    """Why a block has to run eager. Users meet it as a warning, or as a HotblocksError under `strict`."""
 
 
 class NeedsFixedNumbersError(Exception):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -52,6 +55,18 @@ def check_writable(path: str | os.PathLike[str], *, overwrite: bool) -> None:
         scratch.unlink()
     except OSError as error:
         raise unwritable(target, error) from None
+
+
+def file_checksum(path: Path) -> str:
+    checksum = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            checksum.update(chunk)
+    return checksum.hexdigest()
+
+
+def json_checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _scratch_name(target: Path) -> str:

@@ -15,7 +15,7 @@ from toy_models import Stack, assert_matches, tokens, with_twin
 import hotblocks
 from hotblocks import HotblocksError
 from hotblocks.accuracy import relative_rmse
-from hotblocks.bundles.cutting import Subject
+from hotblocks.bundles.cutting import ModelExporter
 from hotblocks.bundles.ranges import Range
 from hotblocks.bundles.samples import from_example
 from hotblocks.compiler import call
@@ -80,9 +80,9 @@ def test_a_model_on_a_gpu_with_inputs_on_the_host_exports_on_one_device(library,
             torch.export.export(unet, tuple(tensor.half() for tensor in example))
 
         samples, _ = from_example(unet, example, {}, {"tokens": Range(1, 77)}, static=False)
-        monkeypatch.setattr(Subject, "_numbers", lambda _: {})  # which compares values
+        monkeypatch.setattr(ModelExporter, "_numbers", lambda _: {})  # which compares values
         with pytest.raises(MemoryError):
-            Subject("unet", unet, samples, "tensorrt", tmp_path).as_one_graph()
+            ModelExporter("unet", unet, samples, "tensorrt", tmp_path).as_one_graph()
 
     [(program, inputs, device)] = library.given
     values = [node.meta.get("val") for node in program.graph.nodes]

@@ -13,7 +13,7 @@ from toy_models import Stack, counts, tokens, with_twin
 from hotblocks.cli import main
 from hotblocks.compiler import environment
 from hotblocks.compiler import graph_cache as library
-from hotblocks.compiler.store.entry import _checksum
+from hotblocks.files import json_checksum
 
 EAGER = ["--backend", "eager", "--device", "cpu"]
 
@@ -55,7 +55,7 @@ def fill_as_the_first_release_did(store):
     manifest = json.loads((entry / "manifest.json").read_text())
     del manifest["about"], manifest["checksum"]
     manifest["built_with"]["hotblocks"] = "0" * 32
-    (entry / "manifest.json").write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}))
+    (entry / "manifest.json").write_text(json.dumps({**manifest, "checksum": json_checksum(manifest)}))
     os.utime(entry, (1e9, 1e9))
     return entry
 

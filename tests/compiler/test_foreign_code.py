@@ -34,8 +34,8 @@ import hotblocks
 from hotblocks import HotblocksError, HotblocksWarning, _torch
 from hotblocks.compiler.snapshot import provenance
 from hotblocks.compiler.snapshot.block import BlockSnapshot as Snapshot
+from hotblocks.model.blocks import find_blocks
 from hotblocks.model.components import components_of
-from hotblocks.model.regions import find_regions
 from hotblocks.runtime.captures import MOST_CAPTURES_IN_A_ROW
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -626,7 +626,7 @@ def test_library_code_is_never_given_to_dynamo(traces):
 @pytest.mark.parametrize("name", ["sdxl", "flux", "qwen_edit"])
 def test_no_component_of_a_stock_pipeline_is_foreign(name):
     for model in components_of(tiny_pipelines.build(name)).values():
-        assert {Snapshot(region.module, {}).foreign for region in find_regions(model)} == {None}
+        assert {Snapshot(block.module, {}).foreign for block in find_blocks(model)} == {None}
 
 
 def test_library_code_that_was_edited_on_disk_is_traced(store, traces, monkeypatch):

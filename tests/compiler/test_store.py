@@ -240,7 +240,7 @@ def test_an_entry_that_is_evicted_while_it_is_read_is_a_plain_miss(owner, stage,
         return original(*arguments)
 
     # Damage is reported by the second look, the one under the lock.
-    looks = iter([library.Search()])
+    looks = iter([library.SearchResult()])
     search = library.search_key_folder
     monkeypatch.setattr(library, "search_shelf", lambda *arguments: next(looks, None) or search(*arguments))
     monkeypatch.setattr(owner, stage, evict_first)

@@ -21,8 +21,10 @@ from toy_models import assert_matches
 import hotblocks
 from hotblocks import HotblocksError, HotblocksWarning
 from hotblocks.memory import activations, capacity
+from hotblocks.memory.budget import Budget
 from hotblocks.memory.streamed import StreamedTensor
 from hotblocks.memory.streams import STREAMS
+from hotblocks.options import MemoryLimit
 from hotblocks.runtime.accelerator import GRAPH_POOLS
 
 pytestmark = pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning")
@@ -360,7 +362,8 @@ def test_a_container_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
     monkeypatch.setattr(capacity, "_OWN_CGROUPS", tmp_path / "own")
     assert capacity.free_and_total(torch.device("cpu")) == (2**29 + 120, 2**30)
-    assert capacity.budget_bytes("50%", torch.device("cpu")) == 2**29
+    half = Budget(MemoryLimit.parse("50%"), activations.Picture())
+    assert half.plan({"layer": torch.nn.Linear(2, 2)}, torch.device("cpu")).budget == 2**29
 
 
 def test_the_vae_tiles_only_when_decoding_would_not_fit(saved, monkeypatch):

@@ -17,7 +17,7 @@ from hotblocks.bench.case import Case
 from hotblocks.bench.training import distribute
 from hotblocks.compiler import backends
 from hotblocks.errors import HotblocksError
-from hotblocks.model.regions import find_regions, is_convolutional
+from hotblocks.model.blocks import find_blocks, is_convolutional
 
 BASELINE, OURS = "eager", "hotblocks"
 
@@ -111,7 +111,7 @@ def _optimize_with_lora(model: Any, case: Case) -> Callable[..., Any]:
     """On every linear layer of every block. Its second factor is zero, so the output can be compared with eager's."""
     import peft
 
-    inside = {layer for region in find_regions(model) for layer in region.module.modules()}
+    inside = {layer for block in find_blocks(model) for layer in block.module.modules()}
     paths = [path for path, layer in model.named_modules() if layer in inside and isinstance(layer, torch.nn.Linear)]
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="|".join(map(re.escape, paths))), model)
     return _optimize(model.eval(), case)

@@ -25,7 +25,7 @@ from hotblocks.bench.case import Case
 from hotblocks.bench.step import Step, flatten
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.errors import HotblocksError
-from hotblocks.model.regions import find_regions
+from hotblocks.model.blocks import find_blocks
 from hotblocks.setup.placement import choose_device
 
 STEPS, INTERVAL, THRESHOLD = 6, 3, 0.3
@@ -92,7 +92,7 @@ def _draw(model: Any, picture: Picture, steps: list[Step]) -> Tensor:
 def _eager_counterpart(case: Case, peer: str, steps: list[Step]) -> tuple[Tensor, str]:
     """Its outputs, and a mark for each step in which its last block ran."""
     model, marks = WORKLOADS[case.model].build(case), []
-    last_block: Any = find_regions(model)[-1].module
+    last_block: Any = find_blocks(model)[-1].module
     picture = PEERS[peer](model, False)
     _draw(model, picture, steps)  # as in the timed rounds, which come after a first picture
     model.register_forward_pre_hook(lambda *_: marks.append("."))

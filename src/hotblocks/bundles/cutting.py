@@ -16,23 +16,22 @@ from torch import Tensor, nn
 from hotblocks.bundles.arguments import Arguments, by_name, call, mapped, own_copy, tensors
 from hotblocks.bundles.form import Form, MisfitError, form_of
 from hotblocks.bundles.graphs import Inputs, write_graph
-from hotblocks.bundles.samples import Samples
+from hotblocks.bundles.samples import SampleCalls
 from hotblocks.compiler.backends import ENGINES
 from hotblocks.compiler.backends.engines import Axis
 from hotblocks.compiler.snapshot.block import BlockSnapshot
 from hotblocks.errors import CannotCompileError
+from hotblocks.model.blocks import count_weights, streamed_blocks
 from hotblocks.model.components import main_weight
-from hotblocks.model.pieces import streamed_regions
-from hotblocks.model.regions import count_weights
 
 
 @dataclass
-class Subject:
+class ModelExporter:
     """One denoiser on its way into the bundle at `root`."""
 
     name: str
     model: nn.Module
-    samples: Samples
+    samples: SampleCalls
     backend: str
     root: Path
     notes: list[str] = field(default_factory=list)
@@ -40,7 +39,7 @@ class Subject:
     def __post_init__(self) -> None:
         """Runs it eager at the two samples, and sees how its layers are called."""
         self.device = main_weight({"": self.model}).device
-        self.blocks = {region.path: region.module for region in streamed_regions(self.model) if region.path}
+        self.blocks = {block.path: block.module for block in streamed_blocks(self.model) if block.path}
         weightless = {path: layer for path, layer in self.model.named_children() if not count_weights([layer])}
         self.expected, self._layer_calls = [], []
         for arguments in (self.samples.small, self.samples.usual):

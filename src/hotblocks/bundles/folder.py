@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import secrets
@@ -16,7 +15,7 @@ from typing import Any
 from hotblocks.bundles.ranges import BACKENDS, describe
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError, first_line
-from hotblocks.files import check_writable, unwritable
+from hotblocks.files import check_writable, file_checksum, json_checksum, unwritable
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -74,7 +73,7 @@ class Bundle:
             for path, name in listed.items():
                 if not path.is_file():
                     raise self.damage(f"{name!r} is missing")
-                if _file_checksum(path) != self.manifest["files"][name]:
+                if file_checksum(path) != self.manifest["files"][name]:
                     raise self.damage(f"{name!r} is cut short or altered")
             # A back end reads what it finds in a graph's folder.
             for graph in (graph for model in self.manifest["models"].values() for graph in model["graphs"]):
@@ -103,7 +102,7 @@ def open_bundle(folder: str | os.PathLike[str]) -> Bundle:
         raise unread.refusal(f"its {MANIFEST} is not a bundle's. Name the --output of `hotblocks export`")
     if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
         raise unread.refusal(f"it has format {version}, and this hotblocks reads {FORMAT_VERSION}. Upgrade hotblocks")
-    if manifest.pop("checksum", None) != _checksum(manifest) or version != FORMAT_VERSION:
+    if manifest.pop("checksum", None) != json_checksum(manifest) or version != FORMAT_VERSION:
         raise unread.damage(f"{MANIFEST} was altered")
     if manifest.get("backend") not in BACKENDS:
         raise unread.refusal(f"this hotblocks has no back end {manifest.get('backend')!r}. Upgrade hotblocks")
@@ -113,12 +112,12 @@ def open_bundle(folder: str | os.PathLike[str]) -> Bundle:
 def seal(folder: Path, facts: dict[str, Any]) -> None:
     """Write the manifest of the files that are there."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    files = {name: _file_checksum(folder / name) for name in names if name != MANIFEST}
+    files = {name: file_checksum(folder / name) for name in names if name != MANIFEST}
     write_manifest(folder, {"kind": _KIND, "format_version": FORMAT_VERSION, **facts, "files": files})
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
+    text = json.dumps({**manifest, "checksum": json_checksum(manifest)}, indent=1)
     (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
 
@@ -171,15 +170,3 @@ def drafted(target: Path, *, overwrite: bool) -> Iterator[Path]:
             old.rename(target)
         for scratch in (draft, old):
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _file_checksum(path: Path) -> str:
-    checksum = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            checksum.update(chunk)
-    return checksum.hexdigest()

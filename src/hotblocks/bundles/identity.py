@@ -135,7 +135,7 @@ class Attributes:
         return {name: text for name, text in private.items() if self.is_foreign or name.rpartition(".")[2] in names}
 
 
-class Sentry:
+class ChangeDetector:
     """Tells cheaply, before each call, whether a module may have changed."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -151,7 +151,7 @@ class Sentry:
         self._weights, self._held = list(named_tensors(module).values()), attributes.tensors
         self._values, self._held_values = WeightWatch(self._weights), WeightWatch(self._held)
 
-    def is_alarmed(self) -> bool:
+    def may_have_changed(self) -> bool:
         if self._watch.changed() or self.code.watch.changed():
             return True
         return not (self._values.holds_for(self._weights) and self._held_values.holds_for(self._held))

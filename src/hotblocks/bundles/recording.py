@@ -14,7 +14,7 @@ from torch import nn
 
 from hotblocks.bundles.arguments import Arguments, by_name, masks_among, tensors, with_masks
 from hotblocks.bundles.ranges import Range, describe
-from hotblocks.bundles.samples import USUAL_BATCH, Samples, Terms, corners, placed, refuse_idle, resized, text_axes
+from hotblocks.bundles.samples import USUAL_BATCH, SampleCalls, Terms, corners, placed, refuse_idle, resized, text_axes
 from hotblocks.errors import HotblocksError, first_line, is_out_of_memory
 
 _PROMPT = "a lighthouse on a rock at dawn"
@@ -25,15 +25,15 @@ _MOST_TOKENS = 1024
 Calls = dict[str, Arguments]  # by denoiser
 
 
-class _RecordedError(Exception):
+class _StopPipelineError(Exception):
     """Ends a pipeline's call early."""
 
 
 def record(
     pipe: Any, models: Mapping[str, nn.Module], kwargs: dict[str, Any], given: dict[str, Range], *, static: bool
-) -> tuple[dict[str, Samples], dict[str, Range]]:
+) -> tuple[dict[str, SampleCalls], dict[str, Range]]:
     """`models` stand in for the denoisers. Which axis follows which range is learnt by changing one at a time."""
-    recorder = _Recorder(pipe, models, kwargs)
+    recorder = _PipelineRecorder(pipe, models, kwargs)
     natural = recorder.natural_sizes()
     refuse_idle(given, [*natural, "tokens"], type(pipe).__name__)
     ranges = {term: Range(size, size) if static else _around(term, size) for term, size in natural.items()}
@@ -69,11 +69,11 @@ def record(
                 name: _with_length(calls[name], terms[name], sizes["tokens"]) for name in lengths
             }
     return {
-        name: Samples(recorded[0][name], recorded[1][name], recorded[2][name], terms[name]) for name in usual
+        name: SampleCalls(recorded[0][name], recorded[1][name], recorded[2][name], terms[name]) for name in usual
     }, ranges
 
 
-class _Recorder:
+class _PipelineRecorder:
     def __init__(self, pipe: Any, models: Mapping[str, nn.Module], kwargs: dict[str, Any]) -> None:
         self._pipe, self._models = copy.copy(pipe), dict(models)
         vars(self._pipe).update(models)
@@ -129,11 +129,11 @@ class _Recorder:
             if model in names and names[model] not in found:
                 found[names[model]] = placed(by_name(model, args, kwargs), model, cast=False)
             if len(found) == len(names):
-                raise _RecordedError
+                raise _StopPipelineError
 
         kind = type(self._pipe).__name__
         try:
-            with contextlib.ExitStack() as hooks, contextlib.suppress(_RecordedError):
+            with contextlib.ExitStack() as hooks, contextlib.suppress(_StopPipelineError):
                 for model in names:
                     hooks.enter_context(model.register_forward_pre_hook(note, with_kwargs=True))
                 self._pipe(**self._keywords(sizes, self.fixed | changes))

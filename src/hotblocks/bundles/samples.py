@@ -21,7 +21,7 @@ USUAL_BATCH = Range(1, 4)
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleCalls:
     """At the bottom of every range, within them, and at the top. The last is never run."""
 
     small: Arguments
@@ -68,7 +68,7 @@ def text_axes(arguments: Arguments) -> list[tuple[str, int]]:
 
 def from_example(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[str, Range], *, static: bool
-) -> tuple[Samples, dict[str, Range]]:
+) -> tuple[SampleCalls, dict[str, Range]]:
     """For a module on its own. Sizes are those of its first tensor, and only the batch is free unless asked for."""
     try:
         example = placed(by_name(model, args, kwargs), model, cast=True)
@@ -100,7 +100,7 @@ def from_example(
         resized(example, {axis: sizes[term] for term in ranges for axis in axes[term]})
         for sizes in corners(ranges, natural)
     ]
-    return Samples(calls[0], calls[1], calls[2], dict(terms)), ranges
+    return SampleCalls(calls[0], calls[1], calls[2], dict(terms)), ranges
 
 
 def corners(ranges: Mapping[str, Range], natural: Mapping[str, int]) -> list[dict[str, int]]:

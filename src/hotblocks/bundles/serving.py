@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks.bundles import identity, machine
 from hotblocks.bundles.arguments import Arguments, by_name, call, tensors, with_masks
+from hotblocks.bundles.eager_check import EagerCheck
 from hotblocks.bundles.folder import Bundle
 from hotblocks.bundles.form import MisfitError
 from hotblocks.bundles.graphs import LoadedGraph
-from hotblocks.bundles.identity import Attributes, Identity, Sentry
+from hotblocks.bundles.identity import Attributes, ChangeDetector, Identity
 from hotblocks.bundles.ranges import describe
-from hotblocks.bundles.vetting import Vetting
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError, HotblocksError, first_line, is_out_of_memory
 from hotblocks.memory.streamed import StreamedTensor
@@ -58,13 +58,13 @@ class Serving:
         self.bundle, self.key, self.model = bundle, key, model
         self.notices: list[str] = []
         self.aside: str | None = None  # why the model runs its own code for now
-        self.vetting: Vetting | None = None
+        self.eager_check: EagerCheck | None = None
         self._facts = bundle.manifest["models"][key]
         self._masks, self._limits = dict(self._facts["masks"]), dict(self._facts["limits"])
         self._lock = threading.Lock()
         self._known: Identity | None = None
         self._exported_private: dict[str, str] = {}
-        self._sentries: dict[str, Sentry] = {}
+        self._detectors: dict[str, ChangeDetector] = {}
         self._device: torch.device | None = None
         self._graphs: dict[str, list[LoadedGraph]] = {}
         self._functions: dict[tuple[str, LoadedGraph], _torch.Function] = {}
@@ -91,7 +91,7 @@ class Serving:
     def install(self, state: ComponentState) -> None:
         """Once it has been admitted and placed."""
         self.place(state.installation)
-        self._sentries = self._new_sentries()
+        self._detectors = self._new_detectors()
         state.bundled = self._records
         if self.aside:
             self.stand_aside()
@@ -119,19 +119,19 @@ class Serving:
         """Before a call of the layer at `path`. It reads the weights the first time, and if they may have changed."""
         self._refuse(identity.mode_obstacle())
         with self._lock:
-            old = self._sentries
-            if old and not (path in old and old[path].is_alarmed()):
+            old = self._detectors
+            if old and not (path in old and old[path].may_have_changed()):
                 return
             with self.bundle.reading():
-                keeps_weights = bool(old) and all(sentry.has_same_weights() for sentry in old.values())
+                keeps_weights = bool(old) and all(detector.has_same_weights() for detector in old.values())
                 self._refuse(identity.obstacle(self.model) or self._difference(keeps_weights))
-                new = self._new_sentries()
-                if any(sentry.code.digest != new[at].code.digest for at, sentry in old.items()):
+                new = self._new_detectors()
+                if any(detector.code.digest != new[at].code.digest for at, detector in old.items()):
                     raise self.bundle.refusal(f"the code of {self.key} has been changed since it was loaded. {_FIX}")
                 if not keeps_weights:
                     self._functions = {}
                     self._load(main_weight({"": self.model}).device)
-            self._sentries = new
+            self._detectors = new
 
     def enter(self, arguments: Arguments) -> Arguments:
         arguments = with_masks(arguments, self._masks)
@@ -161,8 +161,8 @@ class Serving:
             with torch.autocast(inputs[0].device.type, enabled=False):
                 outputs = function(inputs)
                 try:
-                    if self.vetting:
-                        self.vetting.check(path, graph, module, arguments, outputs)
+                    if self.eager_check:
+                        self.eager_check.check(path, graph, module, arguments, outputs)
                 except CannotCompileError as error:
                     where = f"{self.key}.{path}".rstrip(".")
                     raise self.bundle.refusal(f"in {where}, {error}. {_FIX}") from error
@@ -182,9 +182,9 @@ class Serving:
     def _replaced(self) -> HotblocksError:
         return self.bundle.refusal(f"the `forward` of {self.key} was replaced by other code. {_FIX}")
 
-    def _new_sentries(self) -> dict[str, Sentry]:
+    def _new_detectors(self) -> dict[str, ChangeDetector]:
         served = {path for graph in self._facts["graphs"] for path in graph["serves"]}
-        return {path: Sentry(self.model.get_submodule(path)) for path in sorted(served)}
+        return {path: ChangeDetector(self.model.get_submodule(path)) for path in sorted(served)}
 
     def _other_dtype(self, placed: Callable[[Tensor], Tensor]) -> str | None:
         dtype = dtype_name(placed(main_weight({"": self.model})).dtype)
@@ -210,8 +210,8 @@ class Serving:
             return f"{reason}. {_FIX}"
         if is_as_exported:
             self.aside, self._known.attributes = None, now
-        if self.vetting or now.is_foreign:  # What it has vouched for may be gone.
-            self.vetting = Vetting(self._facts, self.bundle.manifest["backend"], every_call=now.is_foreign)
+        if self.eager_check or now.is_foreign:  # What it has vouched for may be gone.
+            self.eager_check = EagerCheck(self._facts, self.bundle.manifest["backend"], every_call=now.is_foreign)
         return None
 
     def _difference_from_export(self, placed: Callable[[Tensor], Tensor]) -> str | None:
@@ -245,7 +245,7 @@ class Serving:
         self.aside = (reason := identity.other_settings(*pairs["private"])) and f"{reason}. {_FIX}"
         is_settled = then.get("foreign") is False and then["computed_exactly"] == now["computed_exactly"] and not newer
         if now["foreign"] or not is_settled:
-            self.vetting = Vetting(self._facts, backend, every_call=now["foreign"])
+            self.eager_check = EagerCheck(self._facts, backend, every_call=now["foreign"])
         return None
 
     def _load(self, device: torch.device) -> None:

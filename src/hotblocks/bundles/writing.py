@@ -16,19 +16,19 @@ from hotblocks import quantize
 from hotblocks.bundles import identity, machine, recording
 from hotblocks.bundles.arguments import mapped, masks_among, own_copy, tensors
 from hotblocks.bundles.checking import checked_error
-from hotblocks.bundles.cutting import Subject
+from hotblocks.bundles.cutting import ModelExporter
 from hotblocks.bundles.folder import FORMAT_VERSION, Bundle, drafted, open_bundle, seal
 from hotblocks.bundles.graphs import plain_copy
 from hotblocks.bundles.ranges import Range, describe
-from hotblocks.bundles.samples import Samples, from_example
+from hotblocks.bundles.samples import SampleCalls, from_example
 from hotblocks.bundles.serving import Serving
 from hotblocks.compiler.backends import ENGINES
 from hotblocks.compiler.progress import progress
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError, HotblocksError, HotblocksWarning, first_line, is_out_of_memory
+from hotblocks.model.blocks import find_blocks, is_autoencoder
 from hotblocks.model.chain import Installation
 from hotblocks.model.components import main_weight
-from hotblocks.model.regions import find_regions, is_autoencoder
 
 
 def check_exportable(denoisers: Mapping[str, nn.Module]) -> None:
@@ -84,10 +84,10 @@ def write_bundle(
     return open_bundle(target)
 
 
-def _add_model(draft: Bundle, name: str, model: nn.Module, samples: Samples) -> None:
+def _add_model(draft: Bundle, name: str, model: nn.Module, samples: SampleCalls) -> None:
     backend = draft.manifest["backend"]
     try:
-        subject = Subject(name, plain_copy(model), samples, backend, draft.folder)
+        exporter = ModelExporter(name, plain_copy(model), samples, backend, draft.folder)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -104,41 +104,41 @@ def _add_model(draft: Bundle, name: str, model: nn.Module, samples: Samples) -> 
         "identity": file,
         "masks": masks_among(samples.usual),
         "limits": _limits(samples),
-        "notes": subject.notes,
+        "notes": exporter.notes,
     }
     draft.manifest["models"][name] = about
     failures: list[CannotCompileError] = []
-    for way in _ways(subject):
+    for way in _ways(exporter):
         try:
             about["graphs"] = way()
-            about["errors"] = _errors(draft, subject, model)
+            about["errors"] = _errors(draft, exporter, model)
         except CannotCompileError as error:
             failures.append(error)
-            subject.notes.clear()
+            exporter.notes.clear()
             shutil.rmtree(draft.folder / name, ignore_errors=True)
         else:
             if failures:
-                subject.notes.insert(0, f"{name} is cut into its blocks, since it cannot be one graph: {failures[0]}.")
-                warnings.warn(subject.notes[0], HotblocksWarning, stacklevel=2)
+                exporter.notes.insert(0, f"{name} is cut into its blocks, since it cannot be one graph: {failures[0]}.")
+                warnings.warn(exporter.notes[0], HotblocksWarning, stacklevel=2)
             return
     reasons = "; and block by block, ".join(dict.fromkeys(map(str, failures)))
     raise HotblocksError(f"{name} cannot be exported to {backend}: {reasons}. Nothing was written.") from failures[-1]
 
 
-def _ways(subject: Subject) -> list[Callable[[], list[dict[str, Any]]]]:
-    if subject.backend == "tensorrt" or not subject.blocks:  # An engine of TensorRT's holds one block's weights.
-        return [subject.as_one_graph]
-    if subject.backend not in ENGINES and find_regions(subject.model)[0].path:
-        return [subject.as_blocks]  # Compiling one block takes a minute, and sixty take an hour.
-    return [subject.as_one_graph, subject.as_blocks]
+def _ways(exporter: ModelExporter) -> list[Callable[[], list[dict[str, Any]]]]:
+    if exporter.backend == "tensorrt" or not exporter.blocks:  # An engine of TensorRT's holds one block's weights.
+        return [exporter.as_one_graph]
+    if exporter.backend not in ENGINES and find_blocks(exporter.model)[0].path:
+        return [exporter.as_blocks]  # Compiling one block takes a minute, and sixty take an hour.
+    return [exporter.as_one_graph, exporter.as_blocks]
 
 
-def _errors(draft: Bundle, subject: Subject, model: nn.Module) -> list[float]:
+def _errors(draft: Bundle, exporter: ModelExporter, model: nn.Module) -> list[float]:
     """From the files, by the path that users' calls take."""
-    samples, errors, digests = subject.samples, list[float](), dict[str, str]()
+    samples, errors, digests = exporter.samples, list[float](), dict[str, str]()
     is_fixed = all(least == most for least, most in draft.manifest["ranges"].values())
-    serving = Serving(draft, subject.name, plain_copy(model))
-    for sample, eager in list(zip((samples.small, samples.usual), subject.expected, strict=True))[is_fixed:]:
+    serving = Serving(draft, exporter.name, plain_copy(model))
+    for sample, eager in list(zip((samples.small, samples.usual), exporter.expected, strict=True))[is_fixed:]:
         try:
             serving.verify()
             if not errors:
@@ -151,13 +151,13 @@ def _errors(draft: Bundle, subject: Subject, model: nn.Module) -> list[float]:
                 raise CannotCompileError(str(error.__cause__)) from error
             reason = str(error).partition("cannot be used: ")[2].rstrip(".") or first_line(error)
             raise CannotCompileError(f"its graph does not run: {reason}") from error
-        errors.append(checked_error(got, eager, subject.model, sample))
-        digests |= serving.vetting.digests if serving.vetting else {}
-    draft.manifest["models"][subject.name]["transcripts"] = digests
+        errors.append(checked_error(got, eager, exporter.model, sample))
+        digests |= serving.eager_check.digests if serving.eager_check else {}
+    draft.manifest["models"][exporter.name]["transcripts"] = digests
     return errors
 
 
-def _limits(samples: Samples) -> dict[str, list[dict[str, Any]]]:
+def _limits(samples: SampleCalls) -> dict[str, list[dict[str, Any]]]:
     """For each axis of each tensor that the model is called with."""
     calls = [tensors(arguments) for arguments in (samples.small, samples.usual, samples.large)]
     return {

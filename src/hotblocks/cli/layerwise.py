@@ -137,6 +137,6 @@ def _leaf_bytes(module: nn.Module) -> list[int]:
 
 
 def _largest_block_bytes(module: nn.Module) -> int:
-    from hotblocks.model.pieces import streamed_regions
+    from hotblocks.model.blocks import streamed_blocks
 
-    return max(1, *(_bytes(region.module) for region in streamed_regions(module)))
+    return max(1, *(_bytes(block.module) for block in streamed_blocks(module)))

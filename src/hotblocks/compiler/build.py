@@ -14,7 +14,7 @@ from hotblocks import _torch
 from hotblocks.compiler import worker
 from hotblocks.compiler.backends import BACKENDS, tune
 from hotblocks.compiler.call import as_real
-from hotblocks.compiler.cost import Cost
+from hotblocks.compiler.cost import GraphCost
 from hotblocks.compiler.events import LISTENERS, announce
 from hotblocks.compiler.graph import Graph
 from hotblocks.compiler.guards import collect_guards
@@ -69,7 +69,7 @@ def _write_graph(request: GraphRequest, folder: Path) -> dict[str, Any]:
     with own_randomness, torch.inference_mode(False), torch.no_grad():
         with stage("tracing"):
             traced = trace(request.block, request.call, symbolic=request.symbolic)
-            capture_obstacle, cost = _capture_obstacle(traced.graph, device), Cost.of(traced.graph, traced.inputs)
+            capture_obstacle, cost = _capture_obstacle(traced.graph, device), GraphCost.of(traced.graph, traced.inputs)
             rewrites = rewrite(traced.graph, request.backend)
         announce("traced", request, traced.graph)
         with stage(f"the {request.backend} back end"), torch.autocast(device.type, enabled=False):

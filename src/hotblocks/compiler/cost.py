@@ -18,13 +18,13 @@ _LAYERS = (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpo
 _PRODUCTS = (aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 
 
-class Cost(NamedTuple):
+class GraphCost(NamedTuple):
     launches: int
     operations: int  # in products, convolutions and attention, at the sizes that it was traced at
     input_elements: int  # at those sizes
 
     @classmethod
-    def of(cls, graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Cost:
+    def of(cls, graph: fx.GraphModule, inputs: Sequence[Tensor]) -> GraphCost:
         products = [count for node in graph.graph.nodes if (count := _operations(node))]
         # Inductor fuses what lies between two products into about one kernel.
         return cls(2 * len(products) + 2, sum(products), sum(math.prod(_sizes(tensor)) for tensor in inputs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from hotblocks._torch import Function, pytree
 from hotblocks.compiler.backends.engines import Weightless
 from hotblocks.compiler.binding import Binder
-from hotblocks.compiler.cost import Cost
+from hotblocks.compiler.cost import GraphCost
 
 
 class Graph:
@@ -20,7 +20,7 @@ class Graph:
         self._function = Binder(function, facts["weights"]) if isinstance(function, Weightless) else function
         self.binder = self._function if isinstance(self._function, Binder) else None
         self.device, self._device_type = device, device.type
-        self.cost = Cost(*facts["cost"])
+        self.cost = GraphCost(*facts["cost"])
         self.guards: list[str] = facts["guards"]
         self.rewrites: list[str] = facts["rewrites"]
         self.capture_obstacle: str | None = facts["capture_obstacle"]
@@ -32,10 +32,7 @@ class Graph:
 
     def run(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         """Weights, then inputs, to a flat list of outputs."""
-        if not torch.is_autocast_enabled(self._device_type):
-            return self._function(tensors)
-        with torch.autocast(self._device_type, enabled=False):  # the graph holds its own casts
-            return self._function(tensors)
+        return call_without_autocast(self._device_type, self._function, tensors)
 
     def result(self, outputs: Sequence[Tensor]) -> Any:
         """What the block itself would have returned."""
@@ -45,3 +42,11 @@ class Graph:
         if self._is_tuple:
             return tuple(leaves)
         return leaves[0] if self._is_leaf else pytree.tree_unflatten(leaves, self._structure)
+
+
+def call_without_autocast(device_type: str, run: Callable[..., Sequence[Tensor]], *operands: Any) -> Sequence[Tensor]:
+    """Calls compiled code with autocast off, since a graph holds its own casts."""
+    if not torch.is_autocast_enabled(device_type):  # Entering the context at each call would be slow.
+        return run(*operands)
+    with torch.autocast(device_type, enabled=False):
+        return run(*operands)

@@ -26,7 +26,7 @@ from hotblocks.compiler.request import GraphRequest
 from hotblocks.compiler.rewrites import WITHOUT_KERNELS
 from hotblocks.compiler.store.entry import Entry
 from hotblocks.compiler.store.folders import KeyFolder, Store, size_cap, store_folder
-from hotblocks.compiler.store.search import Search, search_key_folder
+from hotblocks.compiler.store.search import SearchResult, search_key_folder
 from hotblocks.dtypes import dtype_name
 from hotblocks.errors import CannotCompileError
 
@@ -93,7 +93,7 @@ class GraphCache:
             )
         return Obtained(graph, request.backend, time.perf_counter() - start, reason)
 
-    def _look_up(self, store: Store, request: GraphRequest) -> Search:
+    def _look_up(self, store: Store, request: GraphRequest) -> SearchResult:
         key_folder = store.key_folder(request.key)
         search = search_key_folder(key_folder, request)
         if search.refusal:
@@ -106,7 +106,7 @@ class GraphCache:
             _USED.add(search.entry)
         return search
 
-    def _compile(self, store: Store, miss: Search, request: GraphRequest) -> tuple[Graph, str | None]:
+    def _compile(self, store: Store, miss: SearchResult, request: GraphRequest) -> tuple[Graph, str | None]:
         """The graph, and why it was compiled: None if another process got there first."""
         try:
             self._check_worth_building(request)
@@ -139,7 +139,9 @@ class GraphCache:
         return graph, reason
 
     @contextlib.contextmanager
-    def _place_to_build(self, store: Store, miss: Search, request: GraphRequest) -> Iterator[tuple[Store, KeyFolder]]:
+    def _place_to_build(
+        self, store: Store, miss: SearchResult, request: GraphRequest
+    ) -> Iterator[tuple[Store, KeyFolder]]:
         """A locked key folder: in the store if that can be written, else in a temporary one."""
         waiting = functools.partial(progress, f"Waiting for another process to compile {request.name}")
         with contextlib.ExitStack() as held:
@@ -171,7 +173,7 @@ class GraphCache:
             )
         seen.add(values)
 
-    def _explain_miss(self, search: Search, request: GraphRequest) -> str:
+    def _explain_miss(self, search: SearchResult, request: GraphRequest) -> str:
         for fault in search.unsound.values():
             self._notify(f"Rebuilding the stored graph of {request.name}: {fault}.")
         if search.unsound:

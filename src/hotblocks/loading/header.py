@@ -41,14 +41,14 @@ class BadHeaderError(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     dtype: torch.dtype | None  # None where an element is smaller than a byte
     shape: tuple[int, ...]
     start: int  # in bytes, from the start of the file
     end: int
 
 
-Header = dict[str, Entry]
+Header = dict[str, TensorInfo]
 
 
 def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
@@ -81,12 +81,12 @@ def read_header_and_metadata(read: Callable[[int, int], bytes], size: int) -> tu
     return header, metadata if isinstance(metadata, dict) else {}
 
 
-def _entry(name: str, claim: Any, base: int) -> Entry:
+def _entry(name: str, claim: Any, base: int) -> TensorInfo:
     match claim:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if dtype in _BITS:
             is_natural = all(type(number) is int and number >= 0 for number in (*shape, start, end))
             if is_natural and _is_bounded(shape) and torch.Size(shape).numel() * _BITS[dtype] == 8 * (end - start):
-                return Entry(_DTYPES.get(dtype), tuple(shape), base + start, base + end)
+                return TensorInfo(_DTYPES.get(dtype), tuple(shape), base + start, base + end)
     raise BadHeaderError(f"the dtype, shape and offsets of {name[:100]!r} do not agree")
 
 

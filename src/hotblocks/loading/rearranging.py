@@ -30,11 +30,11 @@ class _Joined:
 
     def read_into(self, target: Tensor, start: int = 0) -> None:
         for part in self.parts:
-            piece, target = target.tensor_split([max(part.numel() - start, 0)])
-            if len(piece) and part.is_contiguous():
-                part.cell.source.read_into(piece, int(part.storage_offset()) + start)
-            elif len(piece):
-                piece.copy_(part.read().flatten()[start : start + len(piece)])
+            chunk, target = target.tensor_split([max(part.numel() - start, 0)])
+            if len(chunk) and part.is_contiguous():
+                part.cell.source.read_into(chunk, int(part.storage_offset()) + start)
+            elif len(chunk):
+                chunk.copy_(part.read().flatten()[start : start + len(chunk)])
             start = max(start - part.numel(), 0)
 
 

@@ -21,7 +21,7 @@ from hotblocks.errors import HotblocksError, first_line
 from hotblocks.loading.configs import check_config
 from hotblocks.loading.diffusers_models import without_weights
 from hotblocks.loading.failures import explained
-from hotblocks.loading.header import Entry
+from hotblocks.loading.header import TensorInfo
 from hotblocks.loading.index import LOAD_IT_YOURSELF, read_json
 from hotblocks.loading.prediction import marked_settings
 from hotblocks.loading.rearranging import Unread, source_of
@@ -171,7 +171,9 @@ class SingleFile:
     def _stored(
         self, model_class: Any, folder: Path, tensors: Mapping[str, Tensor], config: dict[str, Any] | None
     ) -> StoredModel:
-        header = {name: Entry(tensor.dtype, tuple(tensor.shape), 0, tensor.nbytes) for name, tensor in tensors.items()}
+        header = {
+            name: TensorInfo(tensor.dtype, tuple(tensor.shape), 0, tensor.nbytes) for name, tensor in tensors.items()
+        }
         shard = Shard(self._file, header, {name: source_of(tensor) for name, tensor in tensors.items()})
         return StoredModel(model_class, folder, None, (shard,), self.path, config)
 

@@ -18,7 +18,7 @@ from hotblocks.memory.prefetchers import Prefetcher
 from hotblocks.memory.schedule import Schedule
 from hotblocks.memory.sources import Source
 from hotblocks.memory.streams import Mark
-from hotblocks.memory.units import Unit
+from hotblocks.memory.units import StreamedUnit
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Arrival:
 class Arena:
     """Its caller runs one unit at a time."""
 
-    def __init__(self, plan: Plan, units: Mapping[UnitKey, Unit], prefetcher: Prefetcher) -> None:
+    def __init__(self, plan: Plan, units: Mapping[UnitKey, StreamedUnit], prefetcher: Prefetcher) -> None:
         self.units, self._prefetcher = units, prefetcher
         prefetcher.serve(units.values())
         self.bytes_moved = 0
@@ -106,7 +106,7 @@ class Arena:
             arrival.transfer = None
         return self._schedule.offsets[key]
 
-    def _part(self, offset: int, unit: Unit) -> Tensor:
+    def _part(self, offset: int, unit: StreamedUnit) -> Tensor:
         with torch.inference_mode(False):
             if self._buffer is None:
                 self._buffer = self._prefetcher.allocate(self._size)

@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-_LINES: weakref.WeakSet[Line] = weakref.WeakSet()
+_QUEUES: weakref.WeakSet[SerialQueue] = weakref.WeakSet()
 
 
-class Line:
+class SerialQueue:
     """Runs jobs one at a time, in the order of their submission."""
 
     def __init__(self) -> None:
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._running = threading.Lock()
-        _LINES.add(self)
+        _QUEUES.add(self)
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
         self._jobs.append((future := Future[Any](), job))
@@ -52,7 +52,7 @@ def share_out(jobs: Sequence[Callable[[], Any]], threads: int) -> None:
                 return
             job()
 
-    helpers = [Line().submit(work) for _ in range(threads - 1)]
+    helpers = [SerialQueue().submit(work) for _ in range(threads - 1)]
     try:
         work()
     finally:
@@ -63,13 +63,13 @@ def share_out(jobs: Sequence[Callable[[], Any]], threads: int) -> None:
 
 
 def _finish_all() -> None:
-    for line in list(_LINES):
-        line.finish()
+    for queue in list(_QUEUES):
+        queue.finish()
 
 
 def _unlock_all() -> None:
-    for line in _LINES:
-        line._running = threading.Lock()
+    for queue in _QUEUES:
+        queue._running = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -19,9 +19,9 @@ from hotblocks.memory.plans import Plan, Sizes
 from hotblocks.memory.streamed import StreamedTensor
 from hotblocks.memory.streams import can_stream
 from hotblocks.memory.units import measure
+from hotblocks.model.blocks import is_autoencoder
 from hotblocks.model.casting import weights_to_cast
 from hotblocks.model.components import compute_dtype, denoisers_of
-from hotblocks.model.regions import is_autoencoder
 from hotblocks.options import MemoryLimit
 
 _MOST_FOR_DECODING = 0.35

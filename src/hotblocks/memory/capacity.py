@@ -7,8 +7,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from hotblocks.byte_sizes import parse_size
-
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # For cgroups v2 and v1: the folder, the limit, the use, and the prefix of the page cache's lines in memory.stat.
 _CGROUP_FILES = (
@@ -38,11 +36,6 @@ def free_for(needed: int, device: torch.device) -> int:
     if device.type == "cuda" and (free := _unreserved_and_total(device)[0]) >= needed:
         return free
     return free_and_total(device)[0]
-
-
-def budget_bytes(memory: str | int, device: torch.device) -> int:
-    """A size, or a percentage of all that the device has."""
-    return parse_size(memory, whole=free_and_total(device)[1])
 
 
 def host_can_spare(count: int) -> bool:

@@ -11,7 +11,7 @@ from hotblocks.checksums import byte_range
 from hotblocks.errors import HotblocksError
 from hotblocks.memory import cells, sharing, uploads
 from hotblocks.memory.streamed import StreamedTensor, become, entries, has_gaps, like, replace
-from hotblocks.memory.units import find_groups
+from hotblocks.memory.units import find_unit_weights
 
 
 def move_out(model: nn.Module, device: torch.device) -> None:
@@ -96,4 +96,4 @@ def _convert(model: nn.Module, make: Callable[[Tensor], Tensor | None]) -> None:
 
 
 def _moving(model: nn.Module) -> set[int]:
-    return {id(weight) for group in find_groups(model) for weight in group.weights}
+    return {id(weight) for unit in find_unit_weights(model) for weight in unit.weights}

@@ -20,7 +20,7 @@ from hotblocks.memory.cells import Cell
 from hotblocks.memory.gate import Gate
 from hotblocks.memory.plans import Plan, UnitKey
 from hotblocks.memory.prefetchers import Prefetcher, open_prefetcher
-from hotblocks.memory.units import Unit, find_groups
+from hotblocks.memory.units import StreamedUnit, find_unit_weights
 from hotblocks.model import offload_hooks
 from hotblocks.model.chain import Installation, attach, executor_of, remove_gates
 from hotblocks.model.components import entrances_of, main_weight, on_device
@@ -143,23 +143,23 @@ class Pager:
         self._note_peak()
         self._states = {name: _state(model) for name, model in self._components.items()}
 
-    def _make_units(self, paged: dict[str, nn.Module], device: torch.device) -> dict[UnitKey, Unit]:
+    def _make_units(self, paged: dict[str, nn.Module], device: torch.device) -> dict[UnitKey, StreamedUnit]:
         """Those that have not changed are used again, since their weights may be pinned already."""
         old = self._arena.units.values() if self._arena else ()
         intact = {(*unit.modules, *map(id, unit.weights)): unit for unit in old if unit.is_intact()}
         return {
-            (name, index): intact.get((*group.modules, *map(id, group.weights))) or Unit(group, device)
+            (name, index): intact.get((*unit.modules, *map(id, unit.weights))) or StreamedUnit(unit, device)
             for name, model in paged.items()
-            for index, group in enumerate(find_groups(model))
+            for index, unit in enumerate(find_unit_weights(model))
         }
 
-    def _place_gates(self, name: str, model: nn.Module, units: dict[UnitKey, Unit]) -> None:
-        # A region that holds several units, as an uncut UNet does, needs them all at once.
-        regions = (module for module in model.modules() if getattr(executor_of(module), "compiles_block", False))
-        region_of = {layer: region for region in regions for layer in region.modules()}
+    def _place_gates(self, name: str, model: nn.Module, units: dict[UnitKey, StreamedUnit]) -> None:
+        # A block that holds several units, as an uncut UNet does, needs them all at once.
+        blocks = (module for module in model.modules() if getattr(executor_of(module), "compiles_block", False))
+        block_of = {layer: block for block in blocks for layer in block.modules()}
         keys: dict[nn.Module, list[UnitKey]] = defaultdict(list)
         for key, unit in units.items():
-            for module in dict.fromkeys(region_of.get(module, module) for module in unit.modules):
+            for module in dict.fromkeys(block_of.get(module, module) for module in unit.modules):
                 keys[module].append(key)
         self._keys |= keys
         entrances = entrances_of(model)
@@ -172,7 +172,7 @@ class Pager:
 
     # Running
 
-    def units_of(self, module: nn.Module) -> list[Unit]:
+    def units_of(self, module: nn.Module) -> list[StreamedUnit]:
         return [self._arena.units[key] for key in self._keys.get(module, ())] if self._arena else []
 
     def run(self, module: nn.Module, work: Callable[[int], Any]) -> Any:

@@ -16,7 +16,7 @@ _SLOTS = 2
 def make_plan(components: Sequence[Sizes], memory: int | Mapping[str, Manual], device: str) -> Plan:
     movable = [sizes for sizes in components if sizes.units]
     if not isinstance(memory, int):
-        return Plan(device, None, tuple(components), tuple(_as_told(group, memory) for group in _groups(movable)))
+        return Plan(device, None, tuple(components), tuple(_as_told(members, memory) for members in _by_phase(movable)))
     if memory < (least := smallest_budget(components)):
         raise HotblocksError(
             f"A memory budget of {format_size(memory)} is too small for this model's largest block and its buffers. "
@@ -26,7 +26,7 @@ def make_plan(components: Sequence[Sizes], memory: int | Mapping[str, Manual], d
         return Plan(device, memory, tuple(components))
     paged = _choose_paged(components, memory)
     room = memory - _held_throughout(components, paged)
-    return Plan(device, memory, tuple(components), tuple(_fit(group, room) for group in _groups(paged)))
+    return Plan(device, memory, tuple(components), tuple(_fit(members, room) for members in _by_phase(paged)))
 
 
 def smallest_budget(components: Sequence[Sizes]) -> int:
@@ -42,27 +42,27 @@ def _largest_unit(components: Sequence[Sizes]) -> int:
     return max((size for sizes in components for size in sizes.units), default=0)
 
 
-def _groups(components: Sequence[Sizes]) -> list[list[Sizes]]:
+def _by_phase(components: Sequence[Sizes]) -> list[list[Sizes]]:
     """Those that run together. The denoiser comes last in a step, and is the largest."""
     together = sorted((sizes for sizes in components if sizes.every_step), key=lambda sizes: sizes.total)
-    return [group for group in (together, *([sizes] for sizes in components if not sizes.every_step)) if group]
+    return [members for members in (together, *([sizes] for sizes in components if not sizes.every_step)) if members]
 
 
 def _choose_paged(components: Sequence[Sizes], budget: int) -> list[Sizes]:
     """Leave components out of the arena while the rest still have a whole ring: first the denoiser, then the small."""
     paged = [sizes for sizes in components if sizes.units]
-    for group in sorted(_groups(paged), key=lambda group: (not group[0].every_step, group[0].total)):
-        rest = [sizes for sizes in paged if sizes not in group]
+    for members in sorted(_by_phase(paged), key=lambda members: (not members[0].every_step, members[0].total)):
+        rest = [sizes for sizes in paged if sizes not in members]
         if _held_throughout(components, rest) + _SLOTS * _largest_unit(rest) > budget:
             break
         paged = rest
     return paged
 
 
-def _fit(group: Sequence[Sizes], room: int) -> Phase:
-    sizes, blocks = _units(group)
+def _fit(members: Sequence[Sizes], room: int) -> Phase:
+    sizes, blocks = _units(members)
     if sum(sizes.values()) <= room:
-        return _phase(group, sizes, slots=0, bytes_ahead=_SLOTS * max(sizes.values()))
+        return _phase(members, sizes, slots=0, bytes_ahead=_SLOTS * max(sizes.values()))
     for slots in range(_SLOTS, 0, -1):
         # Keeping an outsize unit, such as a vocabulary, can take less than slots that are large enough for it.
         choices = []
@@ -73,7 +73,7 @@ def _fit(group: Sequence[Sizes], room: int) -> Phase:
                 choices.append(_fill(sizes, blocks, kept, spare))
         if choices:
             best = max(choices, key=lambda kept: sum(sizes[key] for key in kept))
-            return _phase(group, best, slots, bytes_ahead=room if slots > 1 else max(sizes.values()))
+            return _phase(members, best, slots, bytes_ahead=room if slots > 1 else max(sizes.values()))
     raise AssertionError("the smallest budget holds one slot")
 
 
@@ -103,15 +103,15 @@ def _fill(sizes: Mapping[UnitKey, int], blocks: Sequence[UnitKey], kept: Sequenc
     return chosen
 
 
-def _as_told(group: Sequence[Sizes], manuals: Mapping[str, Manual]) -> Phase:
-    sizes, _ = _units(group)
-    kept = {key for component in group for key in _keep_in_runs(component, manuals[component.name])}
-    manual = manuals[group[-1].name]
+def _as_told(members: Sequence[Sizes], manuals: Mapping[str, Manual]) -> Phase:
+    sizes, _ = _units(members)
+    kept = {key for component in members for key in _keep_in_runs(component, manuals[component.name])}
+    manual = manuals[members[-1].name]
     slot_bytes = max((size for key, size in sizes.items() if key not in kept), default=max(sizes.values()))
     bytes_ahead = manual.blocks_ahead * slot_bytes
     if manual.most_bytes_ahead is not None:
         bytes_ahead = min(bytes_ahead, manual.most_bytes_ahead)
-    return _phase(group, kept, min(1 + bytes_ahead // slot_bytes, len(sizes) - len(kept)), bytes_ahead)
+    return _phase(members, kept, min(1 + bytes_ahead // slot_bytes, len(sizes) - len(kept)), bytes_ahead)
 
 
 def _keep_in_runs(component: Sizes, manual: Manual) -> list[UnitKey]:
@@ -132,16 +132,18 @@ def _keep_in_runs(component: Sizes, manual: Manual) -> list[UnitKey]:
     return kept
 
 
-def _units(group: Sequence[Sizes]) -> tuple[dict[UnitKey, int], list[UnitKey]]:
-    sizes = {(component.name, unit): size for component in group for unit, size in enumerate(component.units)}
-    return sizes, [(component.name, unit) for component in group for unit in component.blocks]
+def _units(members: Sequence[Sizes]) -> tuple[dict[UnitKey, int], list[UnitKey]]:
+    sizes = {(component.name, unit): size for component in members for unit, size in enumerate(component.units)}
+    return sizes, [(component.name, unit) for component in members for unit in component.blocks]
 
 
-def _phase(group: Sequence[Sizes], kept: Collection[UnitKey], slots: int, bytes_ahead: int) -> Phase:
-    sizes, _ = _units(group)
+def _phase(members: Sequence[Sizes], kept: Collection[UnitKey], slots: int, bytes_ahead: int) -> Phase:
+    sizes, _ = _units(members)
     slot_bytes = max((size for key, size in sizes.items() if key not in kept), default=0)
     in_order = [key for key in sizes if key in kept]
     offsets = accumulate((sizes[key] for key in in_order), initial=slots * slot_bytes)
     # Beyond its ring, a long run of fetches ahead would only hold up a unit that was not expected.
     bytes_ahead = min(bytes_ahead, max(slots, _SLOTS) * max(sizes.values()))
-    return Phase(sizes, dict(zip(in_order, offsets, strict=False)), slots, slot_bytes, bytes_ahead, group[0].every_step)
+    return Phase(
+        sizes, dict(zip(in_order, offsets, strict=False)), slots, slot_bytes, bytes_ahead, members[0].every_step
+    )

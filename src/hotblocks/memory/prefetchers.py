@@ -15,11 +15,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hotblocks.memory.background import Line, share_out
+from hotblocks.memory.background import SerialQueue, share_out
 from hotblocks.memory.capacity import host_can_spare
 from hotblocks.memory.sources import MemorySource, Source
 from hotblocks.memory.streams import STREAMS, Mark, has_own_memory
-from hotblocks.memory.units import Unit
+from hotblocks.memory.units import StreamedUnit
 
 _BYTES_A_READ = 2**24
 _MOST_READERS = 4
@@ -30,10 +30,10 @@ class Prefetcher:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._worker = Line()
+        self._worker = SerialQueue()
         self._waited = 0.0
 
-    def serve(self, units: Collection[Unit]) -> None:
+    def serve(self, units: Collection[StreamedUnit]) -> None:
         """From now on, these are all the units that it will be asked for."""
 
     def finish(self) -> None:
@@ -51,7 +51,7 @@ class Prefetcher:
     def begin(self) -> None:
         """A unit is about to run."""
 
-    def start(self, unit: Unit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
+    def start(self, unit: StreamedUnit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
         """The caller has run, or queued, all the work that reads what `target` holds now."""
         return self._worker.submit(partial(_read, unit, sources, target))
 
@@ -79,12 +79,12 @@ class DevicePrefetcher(Prefetcher):
         super().__init__(device)
         self._streams, self._note = STREAMS[device.type](device), note
         self._unit_count, self._largest_unit, self._cannot_pin = 0, 0, False
-        self._pinned: dict[Unit, _Pinned] = {}
+        self._pinned: dict[StreamedUnit, _Pinned] = {}
         self._stages: list[_Pinned] = []
         self._turns = itertools.count()
         self._stalls: deque[tuple[Mark, Mark]] = deque()
 
-    def serve(self, units: Collection[Unit]) -> None:
+    def serve(self, units: Collection[StreamedUnit]) -> None:
         self._pinned = {unit: self._pinned[unit] for unit in units if unit in self._pinned}
         self._unit_count, self._largest_unit, self._stages = len(units), max(unit.size for unit in units), []
 
@@ -94,7 +94,7 @@ class DevicePrefetcher(Prefetcher):
     def begin(self) -> None:
         self._streams.mark_compute()  # which puts this caller's stream after the last one's
 
-    def start(self, unit: Unit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
+    def start(self, unit: StreamedUnit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
         return self._worker.submit(partial(self._transfer, unit, sources, target, self._streams.mark_compute()))
 
     def wait(self, transfer: Future[Mark]) -> None:
@@ -109,7 +109,7 @@ class DevicePrefetcher(Prefetcher):
             self._waited += seconds
         return self._waited
 
-    def _transfer(self, unit: Unit, sources: Sequence[Source], target: Tensor, target_is_free: Mark) -> Mark:
+    def _transfer(self, unit: StreamedUnit, sources: Sequence[Source], target: Tensor, target_is_free: Mark) -> Mark:
         pinned = self._pinned.get(unit)
         if pinned is None:
             self._take_stages()  # first, or the units would use up all that the host will pin
@@ -121,7 +121,7 @@ class DevicePrefetcher(Prefetcher):
         pinned.last_copy = self._streams.copy(target, pinned.buffer[: unit.size])
         return pinned.last_copy
 
-    def _pin(self, unit: Unit, sources: Sequence[Source]) -> _Pinned | None:
+    def _pin(self, unit: StreamedUnit, sources: Sequence[Source]) -> _Pinned | None:
         # Never into its old buffer: a copy of the model may share the sources that live there.
         self._pinned.pop(unit, None)
         if self._cannot_pin:
@@ -143,7 +143,7 @@ class DevicePrefetcher(Prefetcher):
         self._pinned[unit] = pinned
         return pinned
 
-    def _stage(self, unit: Unit, sources: Sequence[Source]) -> _Pinned:
+    def _stage(self, unit: StreamedUnit, sources: Sequence[Source]) -> _Pinned:
         """Two buffers take turns: one is read into while the other is copied from."""
         self._take_stages()
         stage = self._stages[next(self._turns) % len(self._stages)]
@@ -169,7 +169,7 @@ def open_prefetcher(device: torch.device, note: Callable[[str], None]) -> Prefet
     return DevicePrefetcher(device, note) if has_own_memory(device) else Prefetcher(device)
 
 
-def _read(unit: Unit, sources: Sequence[Source], buffer: Tensor) -> None:
+def _read(unit: StreamedUnit, sources: Sequence[Source], buffer: Tensor) -> None:
     """One reader would hold up one of the computing threads, and the others would all wait for that one."""
     reads = [
         partial(source.read_into, part[start : start + length], start)

@@ -121,9 +121,9 @@ class Converted:
     def read_into(self, target: Tensor, start: int = 0) -> None:
         scratch = torch.empty(min(target.numel(), _CHUNK), dtype=self.original.dtype, device="cpu")
         for at in range(0, target.numel(), _CHUNK):
-            piece = target[at : at + _CHUNK]
-            self.original.read_into(scratch[: len(piece)], start + at)
-            piece.copy_(scratch[: len(piece)])
+            chunk = target[at : at + _CHUNK]
+            self.original.read_into(scratch[: len(chunk)], start + at)
+            chunk.copy_(scratch[: len(chunk)])
 
 
 def converted(source: Source, dtype: torch.dtype) -> Source:

@@ -36,7 +36,7 @@ class StreamedTensor(Tensor):
     """Has its weight's shape, dtype and device, and no memory.
 
     An operation on it reads the values for just that operation, and a write is kept, even through a view or numpy.
-    So all that people do to a model's weights stays right. Blocks do not take this slow way: see `Unit`.
+    So all that people do to a model's weights stays right. Blocks do not take this slow way: see `StreamedUnit`.
     """
 
     cell: Cell

@@ -20,14 +20,14 @@ from hotblocks.memory.cells import Cell
 from hotblocks.memory.plans import Sizes
 from hotblocks.memory.sources import Source, read
 from hotblocks.memory.streamed import StreamedTensor, become, flat, like
-from hotblocks.model.pieces import find_pieces
+from hotblocks.model.blocks import find_units
 
 _IDLE_REFERENCES = 2  # a list's, and that of the call that counts
 _CHECKSUMS: WeakKeyDictionary[Source, bytes] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Group:
+class UnitWeights:
     """Parameters that move together, and the modules that run on them: several where all their weights are tied."""
 
     modules: list[nn.Module]
@@ -35,12 +35,13 @@ class Group:
     is_block: bool
 
 
-def find_groups(model: nn.Module) -> list[Group]:
-    groups: dict[tuple[int, ...], Group] = {}
-    for piece in find_pieces(model):
-        if weights := [weight for weight in piece.module.parameters() if _can_move(weight)]:
-            groups.setdefault(tuple(map(id, weights)), Group([], weights, piece.is_block)).modules.append(piece.module)
-    return list(groups.values())
+def find_unit_weights(model: nn.Module) -> list[UnitWeights]:
+    units: dict[tuple[int, ...], UnitWeights] = {}
+    for unit in find_units(model):
+        if weights := [weight for weight in unit.module.parameters() if _can_move(weight)]:
+            shared = units.setdefault(tuple(map(id, weights)), UnitWeights([], weights, unit.is_block))
+            shared.modules.append(unit.module)
+    return list(units.values())
 
 
 def measure(
@@ -51,15 +52,15 @@ def measure(
     def sizes(weights: Iterable[Tensor]) -> list[int]:
         return [size for weight in weights for size in changing.get(id(weight), (weight.numel() * weight.itemsize,))]
 
-    groups, weights = find_groups(model), [*model.parameters(), *model.buffers()]
-    moving = {id(weight) for group in groups for weight in group.weights}
+    units, weights = find_unit_weights(model), [*model.parameters(), *model.buffers()]
+    moving = {id(weight) for unit in units for weight in unit.weights}
     return Sizes(
         name,
         every_step,
         total=sum(sizes(weights)),
         fixed=sum(sizes(weight for weight in weights if id(weight) not in moving)),
-        units=tuple(sum(_aligned(size, device) for size in sizes(group.weights)) for group in groups),
-        blocks=tuple(index for index, group in enumerate(groups) if group.is_block),
+        units=tuple(sum(_aligned(size, device) for size in sizes(unit.weights)) for unit in units),
+        blocks=tuple(index for index, unit in enumerate(units) if unit.is_block),
     )
 
 
@@ -74,16 +75,16 @@ def _aligned(count: int, device: torch.device) -> int:
     return count + -count % (64 if device.type == "cpu" else 256)
 
 
-class Unit:
+class StreamedUnit:
     """While one of its modules runs, it holds views of the arena. At all other times it holds StreamedTensors."""
 
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self.weights: list[Any] = group.weights
-        self.modules = group.modules
+    def __init__(self, unit: UnitWeights, device: torch.device) -> None:
+        self.weights: list[Any] = unit.weights
+        self.modules = unit.modules
         self._layouts = self._current_layouts()
         *self._starts, self.size = accumulate((_aligned(weight.nbytes, device) for weight in self.weights), initial=0)
         indices = {id(weight): index for index, weight in enumerate(self.weights)}
-        tables = [_torch.tensor_tables(layer)[0] for module in group.modules for layer in module.modules()]
+        tables = [_torch.tensor_tables(layer)[0] for module in unit.modules for layer in module.modules()]
         self._places = [
             (table, name, indices[id(weight)])
             for table in tables

@@ -13,7 +13,7 @@ from torch import nn
 
 from hotblocks import _torch
 from hotblocks.errors import HotblocksError
-from hotblocks.model.regions import find_regions, is_autoencoder
+from hotblocks.model.blocks import find_blocks, is_autoencoder
 from hotblocks.model.wrappers import unwrap
 
 
@@ -124,4 +124,4 @@ def on_device(components: Mapping[str, nn.Module], device: torch.device) -> dict
 
 def entrances_of(model: nn.Module) -> list[nn.Module]:
     """The modules of a model that are called from outside it."""
-    return [region.module for region in find_regions(model)] if is_autoencoder(model) else [model]
+    return [block.module for block in find_blocks(model)] if is_autoencoder(model) else [model]

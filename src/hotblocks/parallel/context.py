@@ -14,8 +14,8 @@ from diffusers.hooks.context_parallel import ContextParallelSplitHook
 from torch import nn
 
 from hotblocks.errors import HotblocksError
+from hotblocks.model.blocks import find_blocks
 from hotblocks.model.chain import needs_gradients, own_forward
-from hotblocks.model.regions import find_regions
 from hotblocks.parallel import processors, ulysses
 from hotblocks.parallel.agreement import agreed
 from hotblocks.parallel.ranks import explaining_lost_contact, join
@@ -157,7 +157,7 @@ def _cuts(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
-    return [region.module for region in find_regions(model) if region.path]
+    return [block.module for block in find_blocks(model) if block.path]
 
 
 def _outline(model: nn.Module) -> list[Any]:

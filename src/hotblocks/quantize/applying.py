@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import platform
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +16,8 @@ from hotblocks import _torch
 from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError
 from hotblocks.memory import sharing
-from hotblocks.memory.heap import give_back_freed_memory
 from hotblocks.memory.streamed import StreamedTensor, entries
-from hotblocks.model.pieces import find_pieces
-from hotblocks.model.regions import find_regions
+from hotblocks.model.blocks import find_blocks, find_units
 from hotblocks.options import Options
 from hotblocks.quantize import formats, fusing, torchao_weights
 from hotblocks.quantize.layers import QUANTIZED_CLASS, Quantized, become_quantized, is_quantized, plain
@@ -73,7 +73,7 @@ def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torc
     layers, paths = _candidates(model, form), {layer: path for path, layer in model.named_modules()}
     borrowers = sharing.borrowers(layer.weight for layer in layers)
     # Each block checks its own, since it may be called directly. A hook any deeper would keep it from compiling.
-    blocks = {layer: region.module for region in find_regions(model) for layer in region.module.modules()}
+    blocks = {layer: block.module for block in find_blocks(model) for layer in block.module.modules()}
     originals: dict[nn.Module, Originals] = defaultdict(Originals)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         for layer in layers:
@@ -85,7 +85,7 @@ def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torc
             name = f"{paths[layer]}.weight".lstrip(".")
             originals[blocks.get(layer, model)].retire(name, weight, layer.weight, is_borrowed=id(weight) in borrowers)
             if parts[0].nbytes >= _LARGE_LAYER_BYTES:
-                give_back_freed_memory()
+                _give_back_freed_memory()
     for module, held in originals.items():
         held.watch(module)
     fusing.install(model)
@@ -129,9 +129,9 @@ def _candidates(model: nn.Module, form: str) -> list[Any]:
     """Those in blocks. The layers round the blocks are few, and their errors reach every token."""
     if any(layer._came_quantized for layer in _quantized_layers(model)):
         return []
-    pieces = find_pieces(model)
-    blocks = [piece for piece in pieces if piece.is_block] or pieces
-    inside = {layer for piece in blocks for layer in piece.module.modules()} - _adapter_layers(model)
+    units = find_units(model)
+    blocks = [unit for unit in units if unit.is_block] or units
+    inside = {layer for unit in blocks for layer in unit.module.modules()} - _adapter_layers(model)
     holders = Counter(id(weight) for _, _, weight in entries(model))
     spared = getattr(model, "_keep_in_fp32_modules", None) or ()
     spared = {spared} if isinstance(spared, str) else set(spared)
@@ -152,3 +152,9 @@ def _adapter_layers(model: nn.Module) -> set[nn.Module]:
 
 def _columns(weight: Any) -> int:
     return math.prod(weight.shape[1:])
+
+
+def _give_back_freed_memory() -> None:
+    """glibc keeps what lies below any live allocation, so converting a large model would leave gigabytes resident."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

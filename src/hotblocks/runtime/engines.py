@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from hotblocks.compiler.binding import Binder, Binding
+from hotblocks.compiler.graph import call_without_autocast
 from hotblocks.compiler.tracing import Traceable
 from hotblocks.lora.adapters.padded import Padded
 from hotblocks.runtime.state import ComponentState
@@ -37,10 +37,7 @@ class Engines:
             binding = binder.bind(weights, inputs, self._held)
         self._bindings[binder] = binding
         device_type = weights[0].device.type if weights else "cpu"
-        if not torch.is_autocast_enabled(device_type):
-            return binding.run(weights, inputs)
-        with torch.autocast(device_type, enabled=False):  # The graph holds its casts.
-            return binding.run(weights, inputs)
+        return call_without_autocast(device_type, binding.run, weights, inputs)
 
     def _weights_to_hold(self, block: Traceable, weights: list[Tensor]) -> list[int]:
         state, options = self._state, self._state.options

@@ -130,8 +130,8 @@ class BlockExecutor(Executor):
         by_position, by_name = self._normalize(args, kwargs, is_library_code=True)
         try:
             with snapshot.adaptation.filled(), _held_to(snapshot.attention_kernel):
-                if repeat := self._recent_calls.find(by_position, by_name):
-                    return self._run(block, weights, *repeat)
+                if recent := self._recent_calls.find(by_position, by_name):
+                    return self._run(block, weights, *recent)
                 call, device = self._read_call(block, by_position, by_name)
                 if (graph := self._graphs.get(_signature(block, call, device))) is None:
                     reference = BlockReference(block, call, device)

@@ -52,8 +52,8 @@ class RecentCalls:
             return
         to_convert = [at for at, tensor in enumerate(tensors) if tensor.is_complex() or not tensor.is_contiguous()]
         guard, settings = _torch.layout_guard(tensors), environment.settings(device.type)
-        repeat = _RecentCall(outline, guard, device.type, settings, to_convert, graph, device)
-        self._latest = [repeat, *self._latest][:_MOST_RECENT_CALLS]
+        recent = _RecentCall(outline, guard, device.type, settings, to_convert, graph, device)
+        self._latest = [recent, *self._latest][:_MOST_RECENT_CALLS]
 
 
 def _split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Tensor]]:

@@ -16,8 +16,8 @@ from hotblocks.compiler.training import TrainingCache
 from hotblocks.errors import HotblocksError, HotblocksWarning
 from hotblocks.lora.adapters import Families
 from hotblocks.memory.pager import Pager
+from hotblocks.model.blocks import Block, count_weights
 from hotblocks.model.chain import Installation, own_forward
-from hotblocks.model.regions import Region, count_weights
 from hotblocks.options import Options
 from hotblocks.reports import EagerRecord, GraphRecord, summarise
 from hotblocks.runtime.accelerator import GRAPH_POOLS
@@ -58,7 +58,7 @@ class ComponentState:
         """Start afresh with new options. Graphs stay, and serve again where the options leave them valid."""
         self.options = options
         self.sum_over_ranks: Callable[[list[float]], list[float]] | None = None  # if they share each call
-        self.is_cut = False  # whether its regions are those of a model that streams
+        self.is_cut = False  # whether its blocks are those of a model that streams
         self.compile_mode = _GRAPH_MODES.get(options.mode, options.mode)
         self.notes: dict[str, None] = {}
         self.not_called: dict[str, None] = {}
@@ -135,9 +135,9 @@ class ComponentState:
     def has_run_eager(self, name: str) -> bool:
         return any(name in names for names in self._eager.values())
 
-    def note_share(self, name: str, model: nn.Module, regions: Sequence[Region]) -> None:
-        share = count_weights(region.module for region in regions) / max(count_weights([model]), 1)
-        self.note(f"{name}: {len(regions)} blocks hold {share:.0%} of the weights. The layers round them run eager.")
+    def note_share(self, name: str, model: nn.Module, blocks: Sequence[Block]) -> None:
+        share = count_weights(block.module for block in blocks) / max(count_weights([model]), 1)
+        self.note(f"{name}: {len(blocks)} blocks hold {share:.0%} of the weights. The layers round them run eager.")
 
     def eager_records(self) -> list[EagerRecord]:
         return [EagerRecord(summarise(list(names)), reason, by_design=False) for reason, names in self._eager.items()]

@@ -1,4 +1,4 @@
-"""Runs a region whose call needs gradients."""
+"""Runs a block whose call needs gradients."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from hotblocks import _torch
 from hotblocks.compiler.call import Call
 from hotblocks.compiler.snapshot.block import BlockSnapshot
 from hotblocks.errors import CannotCompileError
+from hotblocks.model.blocks import find_units, is_convolutional, streamed_blocks
 from hotblocks.model.chain import CallKind, Executor, ForwardCall, attach, executor_of, is_replaced, own_forward
-from hotblocks.model.pieces import find_pieces, streamed_regions
-from hotblocks.model.regions import is_convolutional
 from hotblocks.runtime.captures import Captures, foreign_mode
 from hotblocks.runtime.state import REPLACED_FORWARD, ComponentState
 
@@ -29,7 +28,7 @@ EAGER_UNDER_A_MODE = (
 )
 _MOST_VARIANTS = 8  # of one block's attributes
 _BACKWARD_HOOKS = [name for name in _torch.MODULE_BOOKKEEPING if "backward" in name and name.endswith("hooks")]
-_IN_CUT_REGION = contextvars.ContextVar("in_cut_region", default=False)
+_IN_CUT_BLOCK = contextvars.ContextVar("in_cut_block", default=False)
 
 
 class Trainer:
@@ -107,11 +106,11 @@ class Trainer:
 
 
 class CutTrainer:
-    """Trains a region that is otherwise one graph, such as a UNet, by its resnet and attention blocks."""
+    """Trains a block that is otherwise one graph, such as a UNet, by its resnet and attention blocks."""
 
     def __init__(self, module: nn.Module, name: str, state: ComponentState) -> None:
         self._module = module
-        blocks = streamed_regions(module)
+        blocks = streamed_blocks(module)
         for block in blocks:
             block_name = f"{name}.{block.path}"
             if is_replaced(block.module):
@@ -123,15 +122,15 @@ class CutTrainer:
         state.note_share(f"{name} in training", module, blocks)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        token = _IN_CUT_REGION.set(True)
+        token = _IN_CUT_BLOCK.set(True)
         try:
             return own_forward(self._module)(*args, **kwargs)
         finally:
-            _IN_CUT_REGION.reset(token)
+            _IN_CUT_BLOCK.reset(token)
 
 
 class _TrainingExecutor(Executor):
-    """Trains one block of such a region. It stays in place, since a checkpoint calls it again in the backward pass."""
+    """Trains one block of such a block. It stays in place, since a checkpoint calls it again in the backward pass."""
 
     acts_only_in_training = True
 
@@ -147,13 +146,13 @@ class _TrainingExecutor(Executor):
 
     def __call__(self, call: ForwardCall) -> Any:
         if call.kind is CallKind.TRACED:
-            if _IN_CUT_REGION.get():
+            if _IN_CUT_BLOCK.get():
                 self._state.notify(EAGER_UNDER_A_MODE)
-        elif _IN_CUT_REGION.get() or call.kind is CallKind.TRAINING:
+        elif _IN_CUT_BLOCK.get() or call.kind is CallKind.TRAINING:
             return self._trainer(call.args, call.kwargs)
         return call.eagerly()
 
 
 def trainer_for(module: nn.Module, name: str, state: ComponentState) -> Trainer | CutTrainer:
-    is_cut = is_convolutional(module) and any(piece.is_block and piece.path for piece in find_pieces(module))
+    is_cut = is_convolutional(module) and any(unit.is_block and unit.path for unit in find_units(module))
     return (CutTrainer if is_cut else Trainer)(module, name, state)

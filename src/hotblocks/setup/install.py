@@ -6,9 +6,8 @@ from torch import nn
 
 from hotblocks import _torch, step_cache
 from hotblocks.memory import tiling
+from hotblocks.model.blocks import Block, find_blocks, needs_cutting, streamed_blocks
 from hotblocks.model.chain import Installation, attach, is_replaced, remove_chains
-from hotblocks.model.pieces import needs_cutting, streamed_regions
-from hotblocks.model.regions import Region, find_regions
 from hotblocks.model.wrappers import is_sharded
 from hotblocks.options import Options
 from hotblocks.runtime import channels_last
@@ -36,10 +35,10 @@ def fit_to_plan(model: nn.Module, *, cut: bool) -> ComponentState:
     return state
 
 
-def regions_to_compile(model: nn.Module, *, cut: bool) -> list[Region]:
+def blocks_to_compile(model: nn.Module, *, cut: bool) -> list[Block]:
     # Inside a wrapper round the whole model, as accelerate's mixed precision adds, or among FSDP's hooks on its blocks.
     by_blocks = cut or is_replaced(model) or any(map(is_sharded, model.modules()))
-    return streamed_regions(model) if by_blocks else find_regions(model)
+    return streamed_blocks(model) if by_blocks else find_blocks(model)
 
 
 def uninstall(model: nn.Module) -> None:
@@ -59,21 +58,21 @@ def _put_chains(model: nn.Module, state: ComponentState, *, cut: bool) -> None:
     state.is_cut, state.not_called, state.installation = cut, {}, Installation()
     state.families.clear()
     if state.options.compile and state.options.bundle is None:
-        regions = regions_to_compile(model, cut=cut)
-        for region in regions:
-            _put_executor(region, state)
-        if regions[0].path:
-            state.note_share(state.name, model, regions)
+        blocks = blocks_to_compile(model, cut=cut)
+        for block in blocks:
+            _put_executor(block, state)
+        if blocks[0].path:
+            state.note_share(state.name, model, blocks)
     step_cache.install(model, state)
 
 
-def _put_executor(region: Region, state: ComponentState) -> None:
-    module, name = region.module, f"{state.name}.{region.path}".rstrip(".")
+def _put_executor(block: Block, state: ComponentState) -> None:
+    module, name = block.module, f"{state.name}.{block.path}".rstrip(".")
     if is_replaced(module):
         state.fall_back(name, type(module).__name__, REPLACED_FORWARD)
         return
-    symbolic = {"dynamic": True, "static": False}.get(state.options.shapes, region.symbolic)
-    kind = (not region.path and step_cache.executor_kind(module, state.options)) or BlockExecutor
+    symbolic = {"dynamic": True, "static": False}.get(state.options.shapes, block.symbolic)
+    kind = (not block.path and step_cache.executor_kind(module, state.options)) or BlockExecutor
     attach(module, state.installation).put("executor", kind(module, name, symbolic, state))
 
 

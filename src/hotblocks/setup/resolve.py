@@ -36,7 +36,7 @@ from hotblocks.parallel import install as parallel
 from hotblocks.runtime.state import REPLACED_FORWARD, pagers_of, state_of
 from hotblocks.runtime.training import NO_TRAINING_IN_A_BUDGET
 from hotblocks.setup import conflicts
-from hotblocks.setup.install import regions_to_compile
+from hotblocks.setup.install import blocks_to_compile
 from hotblocks.setup.placement import Placement, choose_placement
 
 
@@ -221,10 +221,10 @@ def _set_up(
         cuda_graphs=False if is_split else own.cuda_graphs,
     )
     compiles = own.compile and serving is None
-    for region in regions_to_compile(module, cut=is_cut) if compiles and own.strict else ():
-        if is_replaced(region.module) and not _torch.has_compiled_forward(region.module):
-            block = f"{name}.{region.path}".rstrip(".")
-            raise HotblocksError(f"{block} ({type(region.module).__name__}) cannot be compiled: {REPLACED_FORWARD}.")
+    for block in blocks_to_compile(module, cut=is_cut) if compiles and own.strict else ():
+        if is_replaced(block.module) and not _torch.has_compiled_forward(block.module):
+            where = f"{name}.{block.path}".rstrip(".")
+            raise HotblocksError(f"{where} ({type(block.module).__name__}) cannot be compiled: {REPLACED_FORWARD}.")
     # DDP and offloading hooks keep the weights' layouts, or copies of the weights, as they were.
     is_held = is_distributed(component.holder) or (plan is None and offload_hooks.has_hooks(module))
     is_channels_last = compiles and own.backend in ("auto", "inductor") and not is_held

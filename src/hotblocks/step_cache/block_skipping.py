@@ -17,7 +17,7 @@ from hotblocks._torch import pytree
 from hotblocks.compiler.snapshot.values import SCALARS
 from hotblocks.model.chain import ForwardCall, Rest
 from hotblocks.step_cache import flags
-from hotblocks.step_cache.cache import StepCache, Turn, l1_norms
+from hotblocks.step_cache.cache import CachedCall, StepCache, l1_norms
 from hotblocks.step_cache.history import History
 
 # Each has a history to keep. A model that alternates two kinds of block would have one for every block.
@@ -27,15 +27,15 @@ _MOST_STRETCHES = 4
 class BlockSkipper:
     """The place `skip` of a block's chain: it either calls the block, or answers for it."""
 
-    def __init__(self, cache: StepCache, kind: type[Walk], stack: str, count: int) -> None:
+    def __init__(self, cache: StepCache, kind: type[StackPass], stack: str, count: int) -> None:
         """`count` is of all such blocks in the model."""
         self.cache, self.stack, self._kind, self._count = cache, stack, kind, count
 
     def __call__(self, rest: Rest, call: ForwardCall) -> Any:
-        if (turn := self.cache.current.turn) is None:
+        if (cached := self.cache.current.cached) is None:
             return rest(call)
-        turn.walk = turn.walk or self._kind(turn, self._count)
-        return turn.walk.visit(self, rest, call)
+        cached.block_pass = cached.block_pass or self._kind(cached, self._count)
+        return cached.block_pass.visit(self, rest, call)
 
 
 class _Blank(NamedTuple):
@@ -69,12 +69,12 @@ class _Route:
     probe: tuple[int, bool] | None = None  # which output of the first blocks it is, and whether less their input
 
 
-class Walk:
+class StackPass:
     """One call's way through a stack of blocks."""
 
-    def __init__(self, turn: Turn, count: int) -> None:
-        self._turn, self._policy, self._count = turn, turn.cache.policy, count
-        self._known: _Route | None = turn.branch.memory
+    def __init__(self, cached: CachedCall, count: int) -> None:
+        self._turn, self._policy, self._count = cached, cached.cache.policy, count
+        self._known: _Route | None = cached.branch.memory
         self._route = _Route(probe=self._known and self._known.probe)
         self._first, self._last = self._count_always_run()
         self._end = (len(self._known.stops) if self._known else count) - self._last
@@ -108,44 +108,44 @@ class Walk:
 
     def finish(self, result: Any) -> bool:
         """Whether the result is sound."""
-        turn, route, known = self._turn, self._route, self._known
+        cached, route, known = self._turn, self._route, self._known
         is_as_before = known is not None and not self._has_strayed and self._index == len(known.stops) - 1
-        if turn.skips:
+        if cached.skips:
             if not is_as_before:
                 return False
             is_finite = all(flags.read(*(value.isfinite().all() for value in _values(pytree.tree_leaves(result)))))
-            if turn.cache.total([float(not is_finite)])[0]:
-                turn.cache.turn_off(
+            if cached.cache.total([float(not is_finite)])[0]:
+                cached.cache.turn_off(
                     "a skipped step gave a result that is not finite. The model uses its blocks' outputs beside "
                     "passing them on, or its values overflow"
                 )
             return is_finite
         if known is not None and not is_as_before:
-            turn.branch.memory = turn.branch.probe = None  # The next step learns the new way.
+            cached.branch.memory = cached.branch.probe = None  # The next step learns the new way.
             return True
         if not route.stretches or self._index + 1 - self._last != self._end:
-            route.stretches, turn.branch.probe = [], None  # Only now is it known where the last blocks begin.
+            route.stretches, cached.branch.probe = [], None  # Only now is it known where the last blocks begin.
         for stretch in route.stretches:
             gains = self._gains[stretch.start]
             stretch.histories = stretch.histories or [History(self._policy.order) for _ in gains]
             for history, gain in zip(stretch.histories, gains, strict=True):
-                history.add(turn.time, gain)
-        turn.branch.memory = route
+                history.add(cached.time, gain)
+        cached.branch.memory = route
         return True
 
     def _count_always_run(self) -> tuple[int, int]:
         return self._policy.first_blocks, self._policy.last_blocks
 
     def _decide(self, probe: Tensor) -> None:
-        turn, last = self._turn, self._turn.branch.probe
+        cached, last = self._turn, self._turn.branch.probe
         measures = None
-        if turn.may_skip and last is not None and last.shape == probe.shape:
-            measures = turn.read(*l1_norms(probe - last, last))
+        if cached.may_skip and last is not None and last.shape == probe.shape:
+            measures = cached.read(*l1_norms(probe - last, last))
             if measures is None:  # The way is learnt anew.
                 self._known, self._has_strayed, self._end = None, False, self._count - self._last
-        turn.decide(measures)
-        if not turn.skips:
-            turn.branch.probe = probe
+        cached.decide(measures)
+        if not cached.skips:
+            cached.branch.probe = probe
 
     def _probe(self, outputs: list[Tensor]) -> Tensor:
         (start,) = self._inputs
@@ -207,7 +207,7 @@ class Walk:
         return self._nans[blank]
 
 
-class DeepWalk(Walk):
+class UnetPass(StackPass):
     """Through the deep layers of a UNet that is not one graph. They are one stretch, and add to nothing."""
 
     def _count_always_run(self) -> tuple[int, int]:

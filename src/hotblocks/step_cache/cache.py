@@ -16,7 +16,7 @@ from hotblocks.runtime.state import ComponentState
 from hotblocks.step_cache import flags
 from hotblocks.step_cache.clock import Clock
 from hotblocks.step_cache.flags import Flag
-from hotblocks.step_cache.readings import Attributes, Reading, differ
+from hotblocks.step_cache.readings import AttributeReader, Reading, differ
 from hotblocks.step_cache_settings import StepCacheSettings
 
 # Guidance needs three or four. A pipeline that calls its model for each tile of a panorama would have hundreds.
@@ -87,14 +87,14 @@ class Branch:
 
 
 @dataclass
-class Picture:
+class PictureState:
     clock: Clock
     branches: dict[int, Branch] = field(default_factory=dict)
     patterns: dict[int, str] = field(default_factory=dict)  # a mark for each call of each branch
     uncached: int = 0  # calls in none of those
     steps_away: int = 0  # begun by the pipeline's other denoisers since this one's last
     control_arguments: Reading = field(default_factory=list)
-    attributes: Attributes | None = None
+    attributes: AttributeReader | None = None
     left: Reading | None = None  # those, as the latest call left them
 
     def release(self) -> None:
@@ -102,14 +102,14 @@ class Picture:
         self.control_arguments, self.attributes, self.left = [], None, None
 
 
-class Turn:
+class CachedCall:
     """One call of the model."""
 
     def __init__(self, cache: StepCache, branch: Branch, step: int, may_skip: bool) -> None:
         self.cache, self.branch, self.may_skip = cache, branch, may_skip
         self.time: float = step  # against which to extrapolate
         self.skips = False
-        self.walk: Any = None  # its way through the blocks that may be skipped
+        self.block_pass: Any = None  # its way through the blocks that may be skipped
 
     def read(self, *numbers: Tensor) -> list[float] | None:
         """The call's one wait before it decides. None if that shows a jump, and then the branch has started afresh."""
@@ -127,15 +127,15 @@ class Turn:
 
 
 class _PerThread(threading.local):
-    picture: Picture | None = None
-    turn: Turn | None = None
+    picture: PictureState | None = None
+    cached: CachedCall | None = None
 
 
 class StepCache:
     def __init__(self, state: ComponentState, settings: StepCacheSettings, policy: Policy) -> None:
         self.state, self.settings, self.policy = state, settings, policy
         self.current = _PerThread()
-        self.latest: Picture | None = None
+        self.latest: PictureState | None = None
         self.is_off = policy.threshold == 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -146,7 +146,11 @@ class StepCache:
         return self.state.runtime and self.state.runtime.pipeline
 
     def run(
-        self, call: Callable[[Turn | None], Any], times: list[Any], conditions: Conditions, models: list[nn.Module]
+        self,
+        call: Callable[[CachedCall | None], Any],
+        times: list[Any],
+        conditions: Conditions,
+        models: list[nn.Module],
     ) -> Any:
         """`call` runs the model, and returns whether what it skipped is sound, with the result.
 
@@ -156,7 +160,7 @@ class StepCache:
         scheduler = getattr(pipeline, "scheduler", None)
         picture = self.current.picture
         if picture is None or not picture.clock.advance(scheduler, times):
-            picture = self.current.picture = self.latest = Picture(Clock(scheduler, times))
+            picture = self.current.picture = self.latest = PictureState(Clock(scheduler, times))
         for each in picture.branches.values():
             each.doubt = flags.either(each.doubt, picture.clock.doubt)
         if (index := picture.clock.branch) == 0:
@@ -173,7 +177,7 @@ class StepCache:
         picture.control_arguments = conditions.control_arguments or picture.control_arguments
         is_still = branch is not None and conditions.has_control_of(branch.conditions)
         conditions = replace(conditions, control_arguments=picture.control_arguments, is_control_still=is_still)
-        attributes = picture.attributes = picture.attributes or Attributes(models)
+        attributes = picture.attributes = picture.attributes or AttributeReader(models)
         found = attributes.read()
         is_touched = picture.left is not None and differ(found, picture.left)  # What a model writes is no setting.
         for each in filter(None, (branch, *picture.branches.values())):
@@ -186,15 +190,15 @@ class StepCache:
         if branch is None or branch.doubt is True:
             branch = Branch(conditions)
         branch.conditions = conditions
-        turn = Turn(self, branch, picture.clock.step, self._allows_skipping(branch, pattern))
-        is_sound, result = call(turn)
-        if turn.skips and self.total([float(not is_sound)])[0]:
-            turn = Turn(self, Branch(conditions), picture.clock.step, may_skip=False)
-            result = call(turn)[1]
-        branch = turn.branch
-        branch.computed += not turn.skips
-        branch.in_a_row = branch.in_a_row + 1 if turn.skips else 0
-        picture.patterns[index] = pattern + (SKIPPED if turn.skips else COMPUTED)
+        cached = CachedCall(self, branch, picture.clock.step, self._allows_skipping(branch, pattern))
+        is_sound, result = call(cached)
+        if cached.skips and self.total([float(not is_sound)])[0]:
+            cached = CachedCall(self, Branch(conditions), picture.clock.step, may_skip=False)
+            result = call(cached)[1]
+        branch = cached.branch
+        branch.computed += not cached.skips
+        branch.in_a_row = branch.in_a_row + 1 if cached.skips else 0
+        picture.patterns[index] = pattern + (SKIPPED if cached.skips else COMPUTED)
         picture.left = branch.attributes = attributes.read()
         branch.is_exposed = False
         if not (self.is_off or picture.clock.is_last_step(scheduler)):  # Decoding needs the memory next.

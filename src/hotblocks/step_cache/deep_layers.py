@@ -105,15 +105,17 @@ class TappedExecutor(BlockExecutor):
         return [BlockExecutor(alias, name, self.symbolic, self.state) for name in names]
 
     def __call__(self, call: ForwardCall) -> Any:
-        if (cache := getattr(call.chain.step, "cache", None)) is None or (turn := cache.current.turn) is None:
+        if (cache := getattr(call.chain.step, "cache", None)) is None or (cached := cache.current.cached) is None:
             return super().__call__(call)
-        executor, branch = self._executors[turn.skips], turn.branch
-        if turn.skips:
-            result = executor(replace(call, kwargs={**call.kwargs, "deep_features": branch.memory.predict(turn.time)}))
+        executor, branch = self._executors[cached.skips], cached.branch
+        if cached.skips:
+            result = executor(
+                replace(call, kwargs={**call.kwargs, "deep_features": branch.memory.predict(cached.time)})
+            )
         else:
             result, features = executor(call)
-            branch.memory = branch.memory or History(turn.cache.policy.order)
-            branch.memory.add(turn.time, features)
+            branch.memory = branch.memory or History(cached.cache.policy.order)
+            branch.memory.add(cached.time, features)
         if self.state.has_run_eager(executor.name):
-            turn.cache.turn_off("its graphs did not compile. With compile=False, the cache works in eager")
+            cached.cache.turn_off("its graphs did not compile. With compile=False, the cache works in eager")
         return result

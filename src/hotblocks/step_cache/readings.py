@@ -10,7 +10,7 @@ import re
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from hotblocks import _torch
 from hotblocks.checksums import checksum
-from hotblocks.compiler.snapshot.values import SCALARS
+from hotblocks.compiler.snapshot.block import is_plain
+from hotblocks.compiler.snapshot.values import SCALARS, nested_code
 from hotblocks.compiler.snapshot.watch import Watch
 from hotblocks.step_cache import flags
 from hotblocks.step_cache.flags import Flag
@@ -69,7 +70,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> Reading:
     return _read(arguments, Watch(), lambda tensor, _: [tensor.clone()])
 
 
-class Attributes:
+class AttributeReader:
     """Of some models, their layers, and the objects that those hold, such as attention processors."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
@@ -88,7 +89,7 @@ class Attributes:
         watch, counted, far = Watch(), [], defaultdict(list)
 
         def read_tensor(tensor: Tensor, is_weight: bool) -> Reading:
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta:
+            if is_plain(tensor):
                 most = _MOST_IN_A_SCALE if is_weight else _MOST_IN_A_READ_BUFFER
                 if flags.is_far(tensor) and 0 < tensor.numel() <= most:
                     watch.add_measure(_layout, tensor)
@@ -225,7 +226,7 @@ def _is_users_module(name: str) -> bool:
 def _variables_of(function: FunctionType, watch: Watch) -> list[Any]:
     """Of a hook or a processor's method: its closure, its defaults, the globals that it names, and those of modules."""
     table, cells = function.__globals__, function.__closure__ or ()
-    names = list(dict.fromkeys(_names_in(function.__code__)))
+    names = list(dict.fromkeys(name for code in nested_code(function.__code__) for name in code.co_names))
     tables, pending = {id(table): table}, [*map(_held_by, cells), *map(table.get, names)]
     while pending:  # as in `settings.SCALE`
         module = pending.pop()
@@ -240,11 +241,6 @@ def _variables_of(function: FunctionType, watch: Watch) -> list[Any]:
 
     watch.add_reading(read)
     return [function.__code__, *read()]
-
-
-def _names_in(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
-    return [*code.co_names, *inner]
 
 
 def _held_by(cell: CellType) -> Any:

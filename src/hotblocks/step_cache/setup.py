@@ -10,13 +10,13 @@ from typing import Any
 from torch import nn
 
 from hotblocks.errors import HotblocksError
+from hotblocks.model.blocks import count_weights, find_blocks, is_autoencoder
 from hotblocks.model.chain import attach, executor_of
 from hotblocks.model.components import Role, role_of
-from hotblocks.model.regions import count_weights, find_regions, is_autoencoder
 from hotblocks.options import Options
 from hotblocks.runtime.executor import BlockExecutor
 from hotblocks.runtime.state import ComponentState
-from hotblocks.step_cache.block_skipping import BlockSkipper, DeepWalk, Walk
+from hotblocks.step_cache.block_skipping import BlockSkipper, StackPass, UnetPass
 from hotblocks.step_cache.cache import Policy, StepCache, cache_of
 from hotblocks.step_cache.deep_layers import TappedExecutor, deep_layers
 from hotblocks.step_cache.steps import TIMESTEP_NAMES, ControlReader, StepReader, timestep_name
@@ -71,7 +71,7 @@ def install(model: nn.Module, state: ComponentState) -> None:
         blocks = {}
     for block, stack in () if cache.is_off else blocks.items():
         attach(block, state.installation).put(
-            "skip", BlockSkipper(cache, DeepWalk if deep else Walk, stack, len(blocks))
+            "skip", BlockSkipper(cache, UnetPass if deep else StackPass, stack, len(blocks))
         )
     attach(model, state.installation).put("step", (UnetStepReader if deep else StepReader)(model, cache))
 
@@ -100,9 +100,9 @@ def _why_not(model: nn.Module, settings: StepCacheSettings) -> str | None:
 def _stacked_blocks(model: nn.Module) -> dict[nn.Module, str]:
     """Each with the path of its stack."""
     stacks = defaultdict(list)
-    for region in find_regions(model):
-        if region.path and not is_autoencoder(model):
-            stacks[region.path.rpartition(".")[0]].append(region.module)
+    for block in find_blocks(model):
+        if block.path and not is_autoencoder(model):
+            stacks[block.path.rpartition(".")[0]].append(block.module)
     sizes = {path: count_weights(blocks) for path, blocks in stacks.items()}
     least = _LEAST_STACK_SHARE * sum(sizes.values())
     return {block: path for path, blocks in stacks.items() if sizes[path] >= least for block in blocks}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hotblocks._torch import pytree
 from hotblocks.model.chain import CallKind, ForwardCall, Rest, chain_of, own_forward
 from hotblocks.model.wrappers import unwrap
-from hotblocks.step_cache.cache import MOST_BRANCHES, Conditions, StepCache, Turn, l1_norms
+from hotblocks.step_cache.cache import MOST_BRANCHES, CachedCall, Conditions, StepCache, l1_norms
 from hotblocks.step_cache.readings import Reading, read_arguments
 
 TIMESTEP_NAMES = ("timestep", "timesteps", "t", "timestep_ratio", "time", "sigma")
@@ -87,7 +87,7 @@ class StepReader:
 
     def __call__(self, rest: Rest, call: ForwardCall) -> Any:
         cache = self.cache
-        if cache.current.turn is not None:  # The model is calling itself.
+        if cache.current.cached is not None:  # The model is calling itself.
             return rest(call)
         given = {**dict(zip(self._names, call.args, strict=False)), **call.kwargs}
         if call.kind is not CallKind.INFERENCE:
@@ -104,13 +104,13 @@ class StepReader:
         of_controls = [value for control in controls for value in control.take()]
         conditions = Conditions(shapes, _steady_arguments(given, self._names[0]), _control_sizes(given), of_controls)
         models = [self.module, *(control.module for control in controls)]
-        return cache.run(lambda turn: self.attempt(turn, rest, call), times, conditions, models)
+        return cache.run(lambda cached: self.attempt(cached, rest, call), times, conditions, models)
 
-    def attempt(self, turn: Turn | None, rest: Rest, call: ForwardCall) -> tuple[bool, Any]:
+    def attempt(self, cached: CachedCall | None, rest: Rest, call: ForwardCall) -> tuple[bool, Any]:
         """Whether the result is sound, and the result."""
-        self.cache.current.turn = turn
+        self.cache.current.cached = cached
         try:
             result = rest(call)
         finally:
-            self.cache.current.turn = None
-        return turn is None or turn.walk is None or turn.walk.finish(result), result
+            self.cache.current.cached = None
+        return cached is None or cached.block_pass is None or cached.block_pass.finish(result), result

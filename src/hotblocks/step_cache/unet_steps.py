@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hotblocks._torch import pytree
 from hotblocks.model.chain import ForwardCall, Rest
-from hotblocks.step_cache.cache import Turn, l1_norms
+from hotblocks.step_cache.cache import CachedCall, l1_norms
 from hotblocks.step_cache.history import History
 from hotblocks.step_cache.steps import StepReader
 
@@ -34,26 +34,26 @@ class _Path:
 
 
 class UnetStepReader(StepReader):
-    def attempt(self, turn: Turn | None, rest: Rest, call: ForwardCall) -> tuple[bool, Any]:
-        if turn is None:
-            return super().attempt(turn, rest, call)
+    def attempt(self, cached: CachedCall | None, rest: Rest, call: ForwardCall) -> tuple[bool, Any]:
+        if cached is None:
+            return super().attempt(cached, rest, call)
         sample = (call.args[0] if call.args else call.kwargs[self._names[0]]).clone()
-        _decide(turn, sample)
+        _decide(cached, sample)
         if self.cache.policy.last_blocks:
-            return super().attempt(turn, rest, call)
-        forecast = turn.branch.memory = turn.branch.memory or _Forecast(self.cache.policy.order)
-        if turn.skips:
-            return True, forecast.predict(turn.time, sample)
-        _, result = super().attempt(turn, rest, call)
-        return True, forecast.add(turn.time, sample, result)
+            return super().attempt(cached, rest, call)
+        forecast = cached.branch.memory = cached.branch.memory or _Forecast(self.cache.policy.order)
+        if cached.skips:
+            return True, forecast.predict(cached.time, sample)
+        _, result = super().attempt(cached, rest, call)
+        return True, forecast.add(cached.time, sample, result)
 
 
-def _decide(turn: Turn, sample: Tensor) -> None:
-    path = turn.branch.probe
-    norms = path and turn.read(*l1_norms(sample - path.latest, sample - path.origin, sample))
+def _decide(cached: CachedCall, sample: Tensor) -> None:
+    path = cached.branch.probe
+    norms = path and cached.read(*l1_norms(sample - path.latest, sample - path.origin, sample))
     if not norms:
-        turn.branch.probe, turn.time = _Path(sample, sample), 0.0
-        turn.decide(None)
+        cached.branch.probe, cached.time = _Path(sample, sample), 0.0
+        cached.decide(None)
         return
     moved, progress, size = norms
     # By the element, so that half precision can hold a value over a length.
@@ -61,9 +61,9 @@ def _decide(turn: Turn, sample: Tensor) -> None:
     change = (path.length - path.length_when_computed) * sample.numel()
     # Early on, the input hardly changes, but what it has gained of the picture does. Late, it is the other way round.
     relative = change and sum(change / each if each else float("inf") for each in (progress, size))
-    turn.decide((relative, _SCALE))
-    turn.time = path.length
-    if not turn.skips:
+    cached.decide((relative, _SCALE))
+    cached.time = path.length
+    if not cached.skips:
         path.length_when_computed = path.length
 
 

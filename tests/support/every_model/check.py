@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import hotblocks
 from every_model import RECIPES
 from hotblocks.accuracy import matches_eager
-from hotblocks.model.regions import find_regions
+from hotblocks.model.blocks import find_blocks
 
 MODES = ("resident", "streamed")
 
@@ -72,7 +72,7 @@ def expectations(recipe):
             raise ValueError("it gives no finite output")
         expected.append((eager, _in_fp64(recipe, model, recipe.call_keywords(shape)) or eager))
     # A comparison shows nothing about a kind of block whose result does not reach the output.
-    for kind, path in {type(region.module): region.path for region in reversed(find_regions(model))}.items():
+    for kind, path in {type(block.module): block.path for block in reversed(find_blocks(model))}.items():
         altered = copy.deepcopy(model)
         for weight in altered.get_submodule(path).parameters():
             # Unevenly, since a normalisation would undo one factor for all.

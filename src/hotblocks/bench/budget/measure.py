@@ -28,9 +28,9 @@ from hotblocks.bench.step import flatten
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
 from hotblocks.bench.worker_pool import Say
-from hotblocks.byte_sizes import format_size
+from hotblocks.byte_sizes import format_size, parse_size
 from hotblocks.errors import HotblocksError, first_line
-from hotblocks.memory.capacity import budget_bytes
+from hotblocks.memory.capacity import free_and_total
 
 _REFERENCE_BYTES = 4 * GIB  # beside the model: one block in float32, and its activations
 
@@ -40,7 +40,7 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
     device = torch.device(case.device)
     if device.type not in ("cpu", "cuda"):
         raise HotblocksError(f"bench --memory cannot measure {device}. Use --device cpu or cuda.")
-    on_cpu, budget = device.type == "cpu", budget_bytes(memory, device)
+    on_cpu, budget = device.type == "cpu", parse_size(memory, whole=free_and_total(device)[1])
     samples = {name: Measurements() for name in choose_budget_peers(peers)}
     model = outline(case)
     link_rate = None if on_cpu else link_bytes_per_second(device)

@@ -16,7 +16,7 @@ from hotblocks import _torch
 from hotblocks.compiler.snapshot.code import Code, read_code
 from hotblocks.compiler.snapshot.values import OUTSIDE, Fingerprinter, digest
 from hotblocks.compiler.snapshot.watch import Watch
-from hotblocks.model.chain import Chain
+from hotblocks.model.chain import Chain, own_forward
 
 _Attribute = tuple[str, str, Any]  # its layer's path, its name and its value
 _NOT_ATTRIBUTES = _torch.MODULE_BOOKKEEPING | OUTSIDE
@@ -225,7 +225,7 @@ def _has_other_forward(layer: nn.Module) -> bool:
         or (isinstance(forward, Chain) and forward.acts_only_in_training)
     ):
         return False
-    return bool(forward != type(layer).forward.__get__(layer))
+    return bool(forward != own_forward(layer))
 
 
 def _label(path: str, name: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hotblocks.compiler.store import permissions
+from hotblocks.files import file_checksum, json_checksum
 
 FORMAT_VERSION = 1
 REMOVED = "removed-"
@@ -38,7 +38,7 @@ class Entry:
         """Turn a finished folder in a key folder into an entry."""
         key_folder = draft.parent
         manifest = {"format_version": FORMAT_VERSION, "key": key_folder.name, "files": _file_checksums(draft), **facts}
-        (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1))
+        (draft / _MANIFEST).write_text(json.dumps({**manifest, "checksum": json_checksum(manifest)}, indent=1))
         mode = permissions.folder_mode(key_folder.parent)
         for file in draft.iterdir():
             file.chmod(mode & 0o644)
@@ -54,7 +54,7 @@ class Entry:
             manifest = json.loads((self.folder / _MANIFEST).read_bytes())
             if manifest["format_version"] != FORMAT_VERSION:
                 return None
-            if manifest.pop("checksum") != _checksum(manifest):
+            if manifest.pop("checksum") != json_checksum(manifest):
                 raise UnsoundEntryError("its manifest was altered")
         except PermissionError:
             raise UnsoundEntryError(permissions.unreadable(self._root)) from None
@@ -115,10 +115,6 @@ class Entry:
             raise UnsoundEntryError(reason)
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
 def _file_checksums(folder: Path) -> dict[str, str]:
     files = (file for file in folder.iterdir() if file.name != _MANIFEST)
-    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+    return {file.name: file_checksum(file) for file in files}

@@ -25,7 +25,7 @@ DEFAULT_CAP = "10GiB"
 _UNFINISHED = "unfinished-"
 _LOCK = "lock"
 # Only what bears such a name is ever listed or removed.
-_SHELF_NAME = re.compile(r"\w*-[0-9a-f]{32}")
+_KEY_FOLDER_NAME = re.compile(r"\w*-[0-9a-f]{32}")
 _ENTRY_NAME = re.compile(r"entry-[0-9a-f]{32}")
 _SECONDS_BETWEEN_TRIES = 0.05
 
@@ -53,7 +53,7 @@ class Store:
         return KeyFolder(self.root / key)
 
     def key_folders(self) -> list[KeyFolder]:
-        return list(map(KeyFolder, _folders(self.root, _SHELF_NAME)))
+        return list(map(KeyFolder, _folders(self.root, _KEY_FOLDER_NAME)))
 
     def usage(self) -> dict[Entry, Usage]:
         """Every entry, the least recently used first."""

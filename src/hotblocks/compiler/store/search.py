@@ -15,7 +15,7 @@ from hotblocks.errors import first_line
 
 
 @dataclass
-class Search:
+class SearchResult:
     """What a look through the store found."""
 
     graph: Graph | None = None
@@ -26,11 +26,11 @@ class Search:
     unsound: dict[Entry, str] = field(default_factory=dict)
 
 
-def search_key_folder(key_folder: KeyFolder, request: GraphRequest) -> Search:
+def search_key_folder(key_folder: KeyFolder, request: GraphRequest) -> SearchResult:
     """Takes no lock and writes nothing."""
     # Listed first: a folder that appeared after its check would go unchecked.
     entries = key_folder.entries()
-    search = Search(refusal=key_folder.why_refused())
+    search = SearchResult(refusal=key_folder.why_refused())
     for entry in () if search.refusal else entries:
         try:
             facts = entry.read()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hotblocks import _torch
 from hotblocks.checksums import SEALS
 from hotblocks.lora.adapters.padded import Padded, empty_factors
-from hotblocks.lora.adapters.reading import Reading
+from hotblocks.lora.adapters.reading import BlockAdapters
 from hotblocks.memory.capacity import free_and_total
 
 SMALLEST_RANK = 32
@@ -26,20 +26,22 @@ _NOTHING_TO_FILL = nullcontext()
 
 
 @dataclass(frozen=True)
-class Room:
+class Padding:
     paths: frozenset[str]
     rank: int
     dtype: torch.dtype
 
-    def holds(self, other: Room) -> bool:
+    def holds(self, other: Padding) -> bool:
         return other.paths <= self.paths and other.rank <= self.rank and other.dtype == self.dtype
 
 
 class Workspace:
     """Padded factors: those of whichever block is running, or one block's own, which are copied only after a change."""
 
-    def __init__(self, layers: dict[str, Any], room: Room, device: torch.device, *, is_shared: bool) -> None:
-        self.factors = {path: empty_factors(layer, room.rank, room.dtype, device) for path, layer in layers.items()}
+    def __init__(self, layers: dict[str, Any], padding: Padding, device: torch.device, *, is_shared: bool) -> None:
+        self.factors = {
+            path: empty_factors(layer, padding.rank, padding.dtype, device) for path, layer in layers.items()
+        }
         self.tensors = [tensor for factors in self.factors.values() for tensor in factors]
         self.is_shared = is_shared
         self.filled_as: Hashable = None
@@ -61,7 +63,9 @@ class Workspace:
 class Adaptation:
     """How one block is traced in place of peft's layers, for as long as `changed` is false."""
 
-    def __init__(self, reading: Reading, workspace: Workspace | None = None, witness: Reading | None = None) -> None:
+    def __init__(
+        self, reading: BlockAdapters, workspace: Workspace | None = None, witness: BlockAdapters | None = None
+    ) -> None:
         """A block with no adapter of its own has room because of another, its `witness`."""
         self._reading, self._workspace, self._witness = reading, workspace, witness
         self.substitutes: dict[str, nn.Module] = {path: reading.layers[path] for path in reading.wrapped}
@@ -121,9 +125,9 @@ class Families:
     """One model's blocks, by class."""
 
     def __init__(self) -> None:
-        self._readings: dict[type, dict[nn.Module, Reading | None]] = defaultdict(dict)
-        self._rooms: dict[type, list[Room]] = defaultdict(list)
-        self._workspaces: dict[type, tuple[Room, dict[Hashable, Workspace]]] = {}
+        self._readings: dict[type, dict[nn.Module, BlockAdapters | None]] = defaultdict(dict)
+        self._paddings: dict[type, list[Padding]] = defaultdict(list)
+        self._workspaces: dict[type, tuple[Padding, dict[Hashable, Workspace]]] = {}
         self._lock = threading.Lock()
 
     def add(self, block: nn.Module) -> None:
@@ -138,33 +142,38 @@ class Families:
         with self._lock:
             known = self._readings[kind]
             known.setdefault(block, None)
-            readings = {other: old if old and not old.changed() else Reading(other) for other, old in known.items()}
+            readings = {
+                other: old if old and not old.changed() else BlockAdapters(other) for other, old in known.items()
+            }
             known.update(readings)
             own, adapted = readings[block], [reading for reading in readings.values() if reading.terms]
             if not adapted:
                 self._workspaces.pop(kind, None)
                 return Adaptation(own)
-            room = self._room_for(kind, adapted)
-            layers = {path: layer for path, layer in own.layers.items() if path in room.paths}
+            padding = self._padding_for(kind, adapted)
+            layers = {path: layer for path, layer in own.layers.items() if path in padding.paths}
             owner = block if own.terms and may_have_its_own(block) else None
-            workspace = self._workspace(kind, room, layers, owner) if layers else None
+            workspace = self._workspace(kind, padding, layers, owner) if layers else None
             return Adaptation(own, workspace, None if own.terms else adapted[0])
 
-    def _room_for(self, kind: type, adapted: list[Reading]) -> Room:
+    def _padding_for(self, kind: type, adapted: list[BlockAdapters]) -> Padding:
         """The least of those used before that will do, since its graph exists; or else one that holds them too."""
         layers = [terms for reading in adapted for terms in reading.terms.values()]
         rank = max(sum(term.rank for term in terms) for terms in layers)
         dtype = functools.reduce(torch.promote_types, {term.down.weight.dtype for terms in layers for term in terms})  # type: ignore[arg-type]
         paths = frozenset(path for reading in adapted for path in reading.terms)
-        needed = Room(paths, max(SMALLEST_RANK, 1 << (rank - 1).bit_length()), dtype)  # type: ignore[arg-type]
-        rooms = self._rooms[kind]
-        if not any(room.holds(needed) for room in rooms):
-            rooms.append(Room(paths.union(*(room.paths for room in rooms)), needed.rank, needed.dtype))
-        return min((room for room in rooms if room.holds(needed)), key=lambda room: room.rank * len(room.paths))
+        needed = Padding(paths, max(SMALLEST_RANK, 1 << (rank - 1).bit_length()), dtype)  # type: ignore[arg-type]
+        paddings = self._paddings[kind]
+        if not any(padding.holds(needed) for padding in paddings):
+            paddings.append(Padding(paths.union(*(padding.paths for padding in paddings)), needed.rank, needed.dtype))
+        return min(
+            (padding for padding in paddings if padding.holds(needed)),
+            key=lambda padding: padding.rank * len(padding.paths),
+        )
 
-    def _workspace(self, kind: type, room: Room, layers: dict[str, Any], owner: nn.Module | None) -> Workspace:
-        if kind not in self._workspaces or self._workspaces[kind][0] != room:
-            self._workspaces[kind] = (room, {})
+    def _workspace(self, kind: type, padding: Padding, layers: dict[str, Any], owner: nn.Module | None) -> Workspace:
+        if kind not in self._workspaces or self._workspaces[kind][0] != padding:
+            self._workspaces[kind] = (padding, {})
         device = next(iter(layers.values())).weight.device
         workspaces = self._workspaces[kind][1]
         key = (device, *((path, layer.weight.shape) for path, layer in layers.items()))
@@ -172,5 +181,5 @@ class Families:
             free, total = free_and_total(device)
             owner = owner if free > _LEAST_FREE_SHARE * total else None
         if (owner, key) not in workspaces:
-            workspaces[owner, key] = Workspace(layers, room, device, is_shared=owner is None)
+            workspaces[owner, key] = Workspace(layers, padding, device, is_shared=owner is None)
         return workspaces[owner, key]

@@ -23,7 +23,7 @@ class Term:
     rank: int
 
 
-class Reading:
+class BlockAdapters:
     """Only plain LoRA on linear layers and convolutions is read. Other kinds are traced as peft wrote them."""
 
     def __init__(self, block: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from hotblocks.errors import HotblocksWarning
-from hotblocks.model.pieces import find_pieces
+from hotblocks.model.blocks import find_units
 
 _ATTRIBUTE = "_hotblocks_call_scale"
 
@@ -19,14 +19,14 @@ class _CallScale:
     def __init__(self, encoder: nn.Module) -> None:
         self._scaled_by: set[type] = set()
         self._changes: list[tuple[dict[str, float], str, float, float]] = []
-        # On each piece, since some pipelines call a text encoder's parts and not the whole.
+        # On each unit, since some pipelines call a text encoder's parts and not the whole.
         self.handles = [
             handle
-            for piece in find_pieces(encoder)
-            if _layers(piece.module)
+            for unit in find_units(encoder)
+            if _layers(unit.module)
             for handle in (
-                piece.module.register_forward_pre_hook(self._apply),
-                piece.module.register_forward_hook(self._undo, always_call=True),
+                unit.module.register_forward_pre_hook(self._apply),
+                unit.module.register_forward_hook(self._undo, always_call=True),
             )
         ]
         # A pipeline that scales this encoder itself does so to every layer, so watching one is enough.
@@ -37,9 +37,9 @@ class _CallScale:
         self._scaled_by.add(type(_running_call()[0]))
         type(layer).scale_layer(layer, scale)
 
-    def _apply(self, piece: nn.Module, _: object) -> None:
+    def _apply(self, unit: nn.Module, _: object) -> None:
         self._undo()  # Ctrl-C skips the hook that does.
-        layers, (pipe, scale) = _layers(piece), _running_call()
+        layers, (pipe, scale) = _layers(unit), _running_call()
         if pipe is None or not any(layer.scaling for layer in layers):
             return
         reached = (getattr(pipe, name, None) for name in pipe._lora_loadable_modules)

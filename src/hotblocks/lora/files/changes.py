@@ -16,7 +16,7 @@ _BY_ROW = ("up", "up2", "diff", "bias", "new_weight", "new_bias", "magnitude")
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class LayerChange:
     """One layer's share of a LoRA, with alpha multiplied in.
 
     | Role in `tensors`        | Means                                                              |
@@ -64,7 +64,7 @@ class Change:
         products = ([self.tensors[role] for role in term if role in self.tensors] for term in terms)
         return not any(factors and all(factor.any() for factor in factors) for factors in products)
 
-    def only_rows(self, rows: Tensor) -> Change:
+    def only_rows(self, rows: Tensor) -> LayerChange:
         """The part for one of the layers that the model's original code has as one, such as q of qkv."""
         if torch.equal(rows, torch.arange(self.height)):
             return self

@@ -20,11 +20,11 @@ from diffusers.utils import logging
 from torch import Tensor
 
 from hotblocks.errors import is_out_of_memory
-from hotblocks.lora.files.changes import Change
+from hotblocks.lora.files.changes import LayerChange
 from hotblocks.lora.files.names import Names, bare_name, flat_name, unnumbered, without_compile_prefix
 from hotblocks.lora.files.target import Target
 
-Pieces = list[tuple[str, Tensor]]  # the layers that one became, each with the rows that it gets
+Splits = list[tuple[str, Tensor]]  # the layers that one became, each with the rows that it gets
 
 _RANK = 3
 # Converters split q, k, v and an MLP's input at the width of the released models, whatever the model at hand.
@@ -44,11 +44,11 @@ class _Way:
     at_released_height: bool = False
 
 
-def translate(changes: Sequence[Change], target: Target, names: Names) -> dict[Change, Pieces]:
-    """For those that a converter knows. A piece's name is the model's own, unless the model has no such layer."""
+def translate(changes: Sequence[LayerChange], target: Target, names: Names) -> dict[LayerChange, Splits]:
+    """For those that a converter knows. A split's name is the model's own, unless the model has no such layer."""
     asker = _Asker(target, names)
 
-    def open_among(some: Sequence[Change]) -> list[Change]:
+    def open_among(some: Sequence[LayerChange]) -> list[LayerChange]:
         return [change for change in some if change not in asker.settled]
 
     with _quiet():
@@ -72,7 +72,7 @@ def translate(changes: Sequence[Change], target: Target, names: Names) -> dict[C
     return asker.answers
 
 
-def split_by_size(layers: Sequence[str], height: int, target: Target) -> Pieces | None:
+def split_by_size(layers: Sequence[str], height: int, target: Target) -> Splits | None:
     """Rows for each of the layers in turn, if they add up."""
     sizes = [shape[0] if (shape := target.shapes.get(layer)) else 0 for layer in layers]
     return list(zip(layers, torch.arange(height).split(sizes), strict=True)) if sum(sizes) == height else None
@@ -81,35 +81,35 @@ def split_by_size(layers: Sequence[str], height: int, target: Target) -> Pieces 
 class _Asker:
     def __init__(self, target: Target, names: Names) -> None:
         self._target, self._names = target, names
-        self.answers: dict[Change, Pieces] = {}
-        self.settled: set[Change] = set()  # those whose pieces are all in the model
+        self.answers: dict[LayerChange, Splits] = {}
+        self.settled: set[LayerChange] = set()  # those whose splits are all in the model
         self._company = cache(self._find_company)
 
-    def ask(self, changes: list[Change], way: _Way) -> bool:
+    def ask(self, changes: list[LayerChange], way: _Way) -> bool:
         """Whether any was settled."""
         probes = (_probes(change, way, number) for number, change in enumerate(changes))
         state, before = {key: probe for each in probes for key, probe in each.items()}, len(self.settled)
         company = self._company(way.form) if state else {}
         if company.keys() & state.keys():
             company = {}
-        for number, pieces in self._convert(company | state, way.form).items() if state else ():
+        for number, splits in self._convert(company | state, way.form).items() if state else ():
             if 0 <= number < len(changes):
-                self._take(changes[number], pieces, way)
+                self._take(changes[number], splits, way)
         return len(self.settled) > before
 
-    def _take(self, change: Change, pieces: Pieces, way: _Way) -> None:
+    def _take(self, change: LayerChange, splits: Splits, way: _Way) -> None:
         height = _RELEASED_HEIGHT if way.at_released_height else change.height
-        rows = torch.cat([rows for _, rows in pieces])
+        rows = torch.cat([rows for _, rows in splits])
         if not torch.equal(rows.sort().values, torch.arange(height)):
             return
-        found = [(self._names.find(name), rows) for name, rows in pieces]
+        found = [(self._names.find(name), rows) for name, rows in splits]
         own = [(name, rows) for name, rows in found if name is not None and len(rows)]
-        if len(own) < len(pieces):
-            if change not in self.answers or is_known_to_converter(change, pieces):
-                self.answers[change] = pieces
+        if len(own) < len(splits):
+            if change not in self.answers or is_known_to_converter(change, splits):
+                self.answers[change] = splits
             return
         if way.at_released_height:
-            in_order = [name for name, rows in sorted(own, key=lambda piece: int(piece[1][0]))]
+            in_order = [name for name, rows in sorted(own, key=lambda split: int(split[1][0]))]
             # If they do not add up, it is for a model of another size, which the first layer's shape will show.
             own = split_by_size(in_order, change.height, self._target) or [(in_order[0], torch.arange(change.height))]
         self.answers[change] = own
@@ -117,24 +117,24 @@ class _Asker:
 
     def _find_company(self, form: str) -> dict[str, Tensor]:
         for name in _SIGNS if form == "comfy" else ():
-            state = _probes(Change(name, {}, {"bias": torch.zeros(_RANK)}), _Way(form), -1)
+            state = _probes(LayerChange(name, {}, {"bias": torch.zeros(_RANK)}), _Way(form), -1)
             if any(self._names.find(layer) for layer, _ in self._convert(state, form).get(-1, ())):
                 return state
         return {}
 
-    def _convert(self, state: dict[str, Tensor], form: str) -> dict[int, Pieces]:
+    def _convert(self, state: dict[str, Tensor], form: str) -> dict[int, Splits]:
         try:
             result = self._converter(form)(dict(state))
         except Exception as error:  # A converter may reject a spelling with any type of error.
             if is_out_of_memory(error):
                 raise
             return {}
-        pieces = defaultdict(list)
+        splits = defaultdict(list)
         for key, probe in (result[0] if isinstance(result, tuple) else result).items():
             match = _OUTPUT.fullmatch(key)
             if match and probe.ndim == 2 and len(probe) and probe.shape[1] == _RANK and bool((probe[:, 0] == 1).all()):
-                pieces[int(probe[0, 1]) - 2].append((match[1], probe[:, 2].long() - 1))
-        return pieces
+                splits[int(probe[0, 1]) - 2].append((match[1], probe[:, 2].long() - 1))
+        return splits
 
     def _converter(self, form: str) -> Callable[[dict[str, Tensor]], Any]:
         if form == "model":
@@ -146,13 +146,13 @@ class _Asker:
         return partial(self._target.pipeline_class.lora_state_dict, **extra)
 
 
-def is_known_to_converter(change: Change, pieces: Pieces) -> bool:
+def is_known_to_converter(change: LayerChange, splits: Splits) -> bool:
     """Most converters pass on a name that they do not know, with at most its first parts replaced."""
     last = flat_name(change.name).rpartition("_")[2]
-    return any(flat_name(name).rpartition("_")[2] != last for name, _ in pieces)
+    return any(flat_name(name).rpartition("_")[2] != last for name, _ in splits)
 
 
-def _other_ways(change: Change) -> Iterator[_Way]:
+def _other_ways(change: LayerChange) -> Iterator[_Way]:
     yield from (_Way("model"), _Way("kohya", at_released_height=True), _Way("comfy", at_released_height=True))
     name = bare_name(change.name)
     if "." not in name:  # kohya's names do not say which underscores were dots.
@@ -161,7 +161,7 @@ def _other_ways(change: Change) -> Iterator[_Way]:
             yield from (_Way("comfy", dots), _Way("model", dots))
 
 
-def _probes(change: Change, way: _Way, number: int) -> dict[str, Tensor]:
+def _probes(change: LayerChange, way: _Way, number: int) -> dict[str, Tensor]:
     height = _RELEASED_HEIGHT if way.at_released_height else change.height
     # With no zeros, which some converters look for.
     up = torch.stack([torch.ones(height), torch.full([height], number + 2.0), torch.arange(1.0, height + 1)], dim=1)

@@ -16,7 +16,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from hotblocks.errors import HotblocksError, HotblocksWarning
-from hotblocks.lora.files.changes import Change, weight_change
+from hotblocks.lora.files.changes import LayerChange, weight_change
 from hotblocks.lora.files.layer import Delta, DeltaLayer
 from hotblocks.lora.files.names import without_compile_prefix
 
@@ -90,7 +90,7 @@ def unfuse(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def insert(model: Any, changes: Mapping[str, Change], adapter_name: str) -> None:
+def insert(model: Any, changes: Mapping[str, LayerChange], adapter_name: str) -> None:
     paths = {without_compile_prefix(path): path for path, _ in model.named_modules()}
     layers = {name: _innermost(model.get_submodule(paths[name])) for name in changes}
     # By columns, the length of a DoRA on qkv is that of q, k and v together.
@@ -113,7 +113,7 @@ def insert(model: Any, changes: Mapping[str, Change], adapter_name: str) -> None
         wrapper.scaling[adapter_name] = 1.0
 
 
-def _as_added(layer: Any, change: Change, squares: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _as_added(layer: Any, change: LayerChange, squares: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """With what takes the place of the layer's values as a difference from them, and a DoRA's lengths as a gain."""
     tensors = dict(change.tensors)
     if "new_weight" in tensors:
@@ -134,12 +134,12 @@ def _as_added(layer: Any, change: Change, squares: Mapping[str, Tensor]) -> dict
     return tensors
 
 
-def _merged(layer: Any, change: Change) -> Tensor:
+def _merged(layer: Any, change: LayerChange) -> Tensor:
     tensors = {role: tensor.float().cpu() for role, tensor in change.tensors.items()}
     return _weight(layer, change) + weight_change(tensors, change.rows)  # type: ignore[operator]
 
 
-def _weight(layer: Any, change: Change) -> Tensor:
+def _weight(layer: Any, change: LayerChange) -> Tensor:
     """A plain copy, as a matrix."""
     weight = layer.weight
     if not weight.is_floating_point() or (len(weight), weight[0].numel()) != change.matrix:

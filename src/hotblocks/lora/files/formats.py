@@ -1,4 +1,4 @@
-"""The arithmetic of each kind of LoRA: from one layer's tensors as saved, to those of a `Change`."""
+"""The arithmetic of each kind of LoRA: from one layer's tensors as saved, to those of a `LayerChange`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotblocks.lora.files.changes import Change
+from hotblocks.lora.files.changes import LayerChange
 from hotblocks.lora.files.names import without_compile_prefix
 
 
@@ -55,7 +55,7 @@ def read_layer(name: str, saved: Mapping[str, Tensor], config: Mapping[str, Any]
     return tensors
 
 
-def with_components_alpha(change: Change, layer: str, config: Mapping[str, Any]) -> Change:
+def with_components_alpha(change: LayerChange, layer: str, config: Mapping[str, Any]) -> LayerChange:
     """diffusers' header goes by the model's names, so under another a layer's alpha is known only once it is found."""
     prefix, tensors = f"{layer.partition('.')[0]}.", dict(change.tensors)
     has_alpha = change.name.startswith(prefix) or "lora_alpha" in config or change.keys.keys() & {"alpha", "scale"}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotblocks.lora.files.changes import Change
+from hotblocks.lora.files.changes import LayerChange
 from hotblocks.lora.files.formats import MalformedError, read_layer
 from hotblocks.lora.files.names import flat_name, without_compile_prefix
 
@@ -61,7 +61,7 @@ class Skipped:
     keys: tuple[str, ...]
 
 
-def group(state: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> tuple[list[Change], list[Skipped]]:
+def group(state: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> tuple[list[LayerChange], list[Skipped]]:
     """Each layer's change, and what is none. Tensors that are all zeros need no excuse, so they are not in the rest."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
     names: dict[str, str] = {}
@@ -78,7 +78,7 @@ def group(state: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> tuple
         if found[flat].setdefault(role, key) != key and tensor.any():
             skipped.append(Skipped("a second adapter for one layer", (key,)))
 
-    changes: list[Change] = []
+    changes: list[LayerChange] = []
     alphas: list[str] = []
     for flat, keys in found.items():
         own = {role: tensors[key] for role, key in keys.items()}
@@ -88,7 +88,7 @@ def group(state: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> tuple
         try:
             if unknown := [key for role, key in keys.items() if role.startswith("?")]:
                 raise MalformedError(_kind_of(unknown[0]))
-            changes.append(Change(names[flat], keys, read_layer(names[flat], own, config)))
+            changes.append(LayerChange(names[flat], keys, read_layer(names[flat], own, config)))
         except MalformedError as error:
             values = {role: tensor for role, tensor in own.items() if role not in ("alpha", "scale")}
             if any(tensor.any() for tensor in values.values()):

@@ -20,7 +20,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Delta(nn.Module):
-    """One adapter's tensors for one layer, under the roles of a `Change`.
+    """One adapter's tensors for one layer, under the roles of a `LayerChange`.
 
     A DoRA has `gain` in place of its lengths: the weight becomes `(weight + change) * (1 + gain)`.
     """

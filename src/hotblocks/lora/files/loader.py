@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,9 +16,7 @@ from hotblocks.errors import HotblocksError, HotblocksWarning, is_out_of_memory
 from hotblocks.lora.files import block_scales, stand_ins, text_encoders
 from hotblocks.lora.files.matching import match
 from hotblocks.lora.files.names import without_compile_prefix
-from hotblocks.lora.files.offloading import without_offloading
 from hotblocks.lora.files.reading import read
-from hotblocks.lora.files.rollback import undone_on_error
 from hotblocks.lora.files.shares import Shares, divide
 from hotblocks.lora.files.target import Target, of_pipeline
 
@@ -84,7 +82,7 @@ def load(
         adapter_name if hotswap else None,
         {layer for each in reached.values() for layer in each.modules()},
     )
-    with undone_on_error(reached, swapped, shares.state.keys()), _explained(label):
+    with _undone_on_error(reached, swapped, shares.state.keys()), _explained(label):
         _apply(pipe, loadable, shares, source if as_it_is else shares.state, adapter_name, hotswap, kwargs)
     for model in reached.values():  # A new module is in training mode, in which a block may run otherwise.
         for layer in set(model.modules()) - before:
@@ -136,7 +134,7 @@ def _apply(
         if name not in swapped:
             deltas.unfuse(model)
     is_ours = bool(shares.changes or shares.left_out) or any(map(deltas.holds, reached.values()))
-    with without_offloading(pipe, reached.values()) if is_ours else nullcontext():
+    with _without_offloading(pipe, reached.values()) if is_ours else nullcontext():
         with deltas.set_aside(reached.values()), _keeping_first_norms(loadable.get("transformer")):
             if shares.state:
                 kwargs = kwargs | {"adapter_name": adapter_name, "force_download": False}
@@ -225,3 +223,51 @@ def _explained(label: str, advice: str = "The pipeline is as it was.") -> Iterat
         raise HotblocksError(
             f"Cannot load {label.replace('The', 'the', 1)} ({type(error).__name__}: {cause}). {advice}"
         ) from error
+
+
+@contextmanager
+def _without_offloading(pipe: Any, models: Iterable[nn.Module]) -> Iterator[None]:
+    """As diffusers does: an offloading hook knows only the weights that were there when it was made."""
+    from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
+
+    by_model, by_layer, by_group = pipe._optionally_disable_offloading(pipe)
+    try:
+        yield
+    finally:
+        if by_model:
+            pipe.enable_model_cpu_offload()
+        elif by_layer:
+            pipe.enable_sequential_cpu_offload()
+        elif by_group:
+            for model in models:
+                _maybe_remove_and_reapply_group_offloading(model)
+
+
+@contextmanager
+def _undone_on_error(
+    models: Mapping[str, nn.Module], overwritten_adapter: str | None, keys: Collection[str]
+) -> Iterator[None]:
+    """Holds references, and copies only the weights that get written over: by a hot swap, or by one of `keys`."""
+    attributes = [vars(module) for model in models.values() for module in model.modules()]
+    # Flux's loader notes in the config that it has widened the input layer.
+    attributes += [vars(model.config) for model in models.values() if isinstance(getattr(model, "config", None), dict)]
+    containers = [*attributes, *(value for each in attributes for value in each.values() if isinstance(value, dict))]
+    # Subclasses such as diffusers' frozen configs are replaced, never changed.
+    contents = [(each, dict(each)) for each in containers if type(each).__module__ in ("builtins", "collections")]
+    named: list[tuple[str, Any]] = [item for name, model in models.items() for item in model.named_parameters(name)]
+    trained = [(weight, weight.requires_grad) for _, weight in named]
+    swapped = [item for item in named if overwritten_adapter and f".{overwritten_adapter}." in item[0]]
+    values = [(weight, weight.detach().clone()) for name, weight in swapped if "lora_" in name]
+    values += [(weight, weight.detach().clone()) for name, weight in named if name.replace(".base_layer", "") in keys]
+    try:
+        yield
+    except BaseException:
+        for container, content in contents:
+            container.clear()
+            container.update(content)
+        for weight, value in values:
+            weight.data = value
+        for weight, requires_grad in trained:
+            if weight.requires_grad != requires_grad:
+                weight.requires_grad_(requires_grad)
+        raise

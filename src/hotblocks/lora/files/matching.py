@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from hotblocks.errors import HotblocksError
-from hotblocks.lora.files.changes import Change, Shape
-from hotblocks.lora.files.converters import Pieces, is_known_to_converter, split_by_size, translate
+from hotblocks.lora.files.changes import LayerChange, Shape
+from hotblocks.lora.files.converters import Splits, is_known_to_converter, split_by_size, translate
 from hotblocks.lora.files.formats import with_components_alpha
 from hotblocks.lora.files.keys import Skipped, group
 from hotblocks.lora.files.names import Names, flat_name, renamed_norm, text_encoder_of, unnumbered
@@ -24,16 +24,16 @@ _OPTIONAL = re.compile(r"(?<![^_])(guidance_(in|embed|embedder)|img_emb|[kv]_img
 
 @dataclass
 class Match:
-    placed: dict[str, Change] = field(default_factory=dict)  # by the model's name for the layer
+    placed: dict[str, LayerChange] = field(default_factory=dict)  # by the model's name for the layer
     warning: str | None = None
 
 
 @dataclass
 class _Sorting:
-    placed: dict[str, Change] = field(default_factory=dict)
-    lacking: list[Change] = field(default_factory=list)  # for layers that this variant of the model does without
-    unknown: list[Change] = field(default_factory=list)
-    misfits: dict[str, Change] = field(default_factory=dict)
+    placed: dict[str, LayerChange] = field(default_factory=dict)
+    lacking: list[LayerChange] = field(default_factory=list)  # for layers that this variant of the model does without
+    unknown: list[LayerChange] = field(default_factory=list)
+    misfits: dict[str, LayerChange] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
 
 
@@ -90,34 +90,34 @@ def _widens_its_input(name: str, target: Target) -> bool:
     return name.endswith(".x_embedder") and hasattr(target.pipeline_class, "_maybe_expand_lora_state_dict")
 
 
-def _sort(changes: Sequence[Change], target: Target, names: Names) -> _Sorting:
+def _sort(changes: Sequence[LayerChange], target: Target, names: Names) -> _Sorting:
     # Plain factors that are zero are kept, since training or a hot swap may fill them.
     changes = [each for each in changes if not each.is_zero or each.tensors.keys() >= {"up", "down"}]
     changes = [each if names.find(each.name) else replace(each, name=renamed_norm(each.name)) for each in changes]
-    direct = {each: pieces for each in changes if (pieces := _by_name(each, target, names))}
+    direct = {each: splits for each in changes if (splits := _by_name(each, target, names))}
     foreign = [each for each in changes if each not in direct]
     converted = translate([each for each in foreign if not text_encoder_of(each.name)], target, names)
     found, homeless = _Sorting(), []
     for change in (*direct, *foreign):
-        pieces = direct.get(change) or converted.get(change, [])
-        if not pieces or not all(name in target.shapes for name, _ in pieces):
+        splits = direct.get(change) or converted.get(change, [])
+        if not splits or not all(name in target.shapes for name, _ in splits):
             homeless.append(change)
             continue
-        for name, rows in pieces:
+        for name, rows in splits:
             _place(name, change, rows, target, found, gives_way=change not in direct)
     alike = {unnumbered(change.name) for change in found.placed.values()}
     absent = Names([*target.shapes, *(target.absent or ())], list(target.absent or ()))
     for change in homeless:
         if not change.is_zero:
-            pieces = converted.get(change, [])
-            spellings = [change.name, *(name for name, _ in pieces)]
-            is_lacking = unnumbered(change.name) in alike or is_known_to_converter(change, pieces)
+            splits = converted.get(change, [])
+            spellings = [change.name, *(name for name, _ in splits)]
+            is_lacking = unnumbered(change.name) in alike or is_known_to_converter(change, splits)
             is_lacking = is_lacking or any(_is_lacking(name, target, names, absent) for name in spellings)
             (found.lacking if is_lacking else found.unknown).append(change)
     return found
 
 
-def _by_name(change: Change, target: Target, names: Names) -> Pieces | None:
+def _by_name(change: LayerChange, target: Target, names: Names) -> Splits | None:
     if name := names.find(change.name):
         return [(name, torch.arange(change.height))]
     for fused, parts in FUSED.items():
@@ -129,7 +129,7 @@ def _by_name(change: Change, target: Target, names: Names) -> Pieces | None:
     return None
 
 
-def _place(name: str, whole: Change, rows: torch.Tensor, target: Target, found: _Sorting, gives_way: bool) -> None:
+def _place(name: str, whole: LayerChange, rows: torch.Tensor, target: Target, found: _Sorting, gives_way: bool) -> None:
     lengths = {len(tensor) for role, tensor in whole.tensors.items() if role in ("bias", "new_bias", "magnitude")}
     change = whole.only_rows(rows) if lengths <= {whole.height} else whole
     earlier = found.placed.get(name)
@@ -141,14 +141,14 @@ def _place(name: str, whole: Change, rows: torch.Tensor, target: Target, found: 
         found.placed[name] = change
     elif not earlier.tensors.keys() & change.tensors.keys():
         keys, tensors = {**earlier.keys, **change.keys}, {**earlier.tensors, **change.tensors}
-        found.placed[name] = Change(earlier.name, keys, tensors, earlier.rows or change.rows)
+        found.placed[name] = LayerChange(earlier.name, keys, tensors, earlier.rows or change.rows)
     elif gives_way:  # Some files have each layer under both its names, so that any program finds one.
         found.lacking.append(change)
     elif not change.is_zero:
         found.skipped.append(_skip("a second adapter for one layer", [change]))
 
 
-def _why_not(name: str, change: Change, target: Target) -> str | None:
+def _why_not(name: str, change: LayerChange, target: Target) -> str | None:
     if name in target.closed:
         return f"changes to {target.closed[name]}"
     is_norm = len(target.shapes[name] or ()) == 1
@@ -168,7 +168,7 @@ def _is_lacking(name: str, target: Target, names: Names, absent: Names) -> bool:
     return any(parent in (target.absent or ()) for parent in parents if parent)
 
 
-def _fits(name: str, change: Change, target: Target) -> bool:
+def _fits(name: str, change: LayerChange, target: Target) -> bool:
     shape, tensors = target.shapes[name], change.tensors
     rows, columns = (shape[0], math.prod(shape[1:])) if shape else change.matrix or (change.height, 1)
     if _widens_its_input(name, target) and change.matrix and tensors.keys() <= {"down", "up", "bias"}:
@@ -191,7 +191,7 @@ def _misfit(found: _Sorting, target: Target, label: str, way_round: str | None) 
     )
 
 
-def _skip(kind: str, changes: Sequence[Change]) -> Skipped:
+def _skip(kind: str, changes: Sequence[LayerChange]) -> Skipped:
     keys = [key for change in changes for key in (change.key, *change.keys.values())]
     return Skipped(kind, tuple(dict.fromkeys(keys)))
 

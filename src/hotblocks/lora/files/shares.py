@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from hotblocks.lora.files.changes import Change
+from hotblocks.lora.files.changes import LayerChange
 from hotblocks.lora.files.target import Target
 
 
@@ -18,11 +18,13 @@ class Shares:
     state: dict[str, Tensor] = field(default_factory=dict)  # as diffusers saves it, with every alpha equal to its rank
     # By component. For each text encoder that the pipeline's own loader leaves out, its factors as peft takes them.
     left_out: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    changes: dict[str, dict[str, Change]] = field(default_factory=dict)  # by component and layer: all but plain factors
+    changes: dict[str, dict[str, LayerChange]] = field(
+        default_factory=dict
+    )  # by component and layer: all but plain factors
 
 
-def divide(placed: Mapping[str, Change], target: Target) -> Shares:
-    by_component: dict[str, dict[str, Change]] = defaultdict(dict)
+def divide(placed: Mapping[str, LayerChange], target: Target) -> Shares:
+    by_component: dict[str, dict[str, LayerChange]] = defaultdict(dict)
     for name, change in placed.items():
         by_component[name.partition(".")[0]][name] = change
     shares = Shares()
@@ -50,7 +52,7 @@ def divide(placed: Mapping[str, Change], target: Target) -> Shares:
     return shares
 
 
-def _is_plain(name: str, change: Change, target: Target) -> bool:
+def _is_plain(name: str, change: LayerChange, target: Target) -> bool:
     roles, shape = change.tensors.keys(), target.shapes[name]
     if name in target.not_for_peft or (shape is not None and len(shape) == 1):
         return False
@@ -63,7 +65,7 @@ def _is_control_norm(name: str, target: Target) -> bool:
     return name.startswith("transformer.") and name.rpartition(".")[2] in norms
 
 
-def _state_dict(plain: Mapping[str, Change], target: Target, with_bias: bool, is_clip: bool) -> dict[str, Tensor]:
+def _state_dict(plain: Mapping[str, LayerChange], target: Target, with_bias: bool, is_clip: bool) -> dict[str, Tensor]:
     # diffusers does not read the rank of a text_projection, and gives it that of the text encoder's other layers.
     has_projection = any(name.endswith(".text_projection") for name in plain)
     least_rank = max(len(change.tensors["down"]) for change in plain.values()) if has_projection else 0

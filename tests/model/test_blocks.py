@@ -1,4 +1,4 @@
-"""Regions are found by structure. The models are at their real size, on the meta device."""
+"""Blocks are found by structure. The models are at their real size, on the meta device."""
 
 import diffusers
 import pytest
@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from toy_models import Block
 
-from hotblocks.model.regions import find_regions
+from hotblocks.model.blocks import find_blocks
 
 
-def regions(build):
+def blocks(build):
     with torch.device("meta"):
-        return [(region.path, region.symbolic) for region in find_regions(build())]
+        return [(block.path, block.symbolic) for block in find_blocks(build())]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def regions(build):
 )
 def test_a_transformer_is_cut_at_its_blocks(name, stacks):
     expected = [(f"{stack}.{index}", True) for stack, depth in stacks.items() for index in range(depth)]
-    assert regions(getattr(diffusers, name)) == expected
+    assert blocks(getattr(diffusers, name)) == expected
 
 
 def _sdxl_unet():
@@ -40,11 +40,11 @@ def _sdxl_unet():
 
 
 @pytest.mark.parametrize("build", [diffusers.UNet2DModel, diffusers.ControlNetModel, _sdxl_unet])
-def test_a_unet_is_one_region(build):
-    assert regions(build) == [("", False)]
+def test_a_unet_is_one_block(build):
+    assert blocks(build) == [("", False)]
 
 
 def test_plain_modules():
-    assert regions(lambda: nn.Sequential(Block(), Block())) == [("0", True), ("1", True)]
-    assert regions(lambda: nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))) == [("", True)]
-    assert regions(nn.ReLU) == [("", True)]
+    assert blocks(lambda: nn.Sequential(Block(), Block())) == [("0", True), ("1", True)]
+    assert blocks(lambda: nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))) == [("", True)]
+    assert blocks(nn.ReLU) == [("", True)]

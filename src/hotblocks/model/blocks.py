@@ -1,4 +1,4 @@
-"""Which modules of a model are regions: the pieces that are each compiled as one graph."""
+"""Which modules of a model are blocks: the units that are each compiled as one graph."""
 
 from __future__ import annotations
 
@@ -15,31 +15,59 @@ _REPEATED_SHARE = 0.6
 
 
 @dataclass(frozen=True)
-class Region:
+class Block:
     path: str  # within the model; empty for the model itself
     module: nn.Module
     symbolic: bool  # Symbolic sizes cost convolutions their fast memory layout, so those get one graph a shape.
+
+
+@dataclass(frozen=True)
+class Unit:
+    path: str
+    module: nn.Module
+    is_block: bool
 
 
 def is_autoencoder(model: nn.Module) -> bool:
     return callable(getattr(model, "decode", None))
 
 
-def find_regions(model: nn.Module) -> list[Region]:
+def find_blocks(model: nn.Module) -> list[Block]:
     if is_autoencoder(model):
         # It is entered by `encode` and `decode`, which tile and slice round these two.
         halves = [(name, half) for name, half in model.named_children() if name in ("encoder", "decoder")]
         if halves:
-            return [Region(name, half, not is_convolutional(half)) for name, half in halves]
+            return [Block(name, half, not is_convolutional(half)) for name, half in halves]
     if is_convolutional(model) and not _is_one_block_repeated(model):
-        return [Region("", model, symbolic=False)]
+        return [Block("", model, symbolic=False)]
     blocks = list(_declared_blocks(model, getattr(model, "_repeated_blocks", None) or ()))
     if not blocks:
         blocks = [block for member in _stacked_blocks(model) for block in _blocks_within(member)]
     if not blocks:
-        return [Region("", model, symbolic=True)]
+        return [Block("", model, symbolic=True)]
     paths = {module: path for path, module in model.named_modules()}
-    return [Region(paths[block], block, symbolic=True) for block in dict.fromkeys(blocks)]
+    return [Block(paths[block], block, symbolic=True) for block in dict.fromkeys(blocks)]
+
+
+def find_units(model: nn.Module) -> list[Unit]:
+    """In the order of definition. No unit holds another. Parameters of the modules above them are in none."""
+    blocks = set() if is_autoencoder(model) else {block.module for block in find_blocks(model)} - {model}
+    units = {unit.module: unit for unit in _cut(model, "", blocks)}
+    inner = {layer for module in units for layer in module.modules() if layer is not module}
+    return [unit for module, unit in units.items() if module not in inner] or [Unit("", model, is_block=True)]
+
+
+def needs_cutting(model: nn.Module) -> bool:
+    """A graph needs all of its weights at once, so a model that is compiled whole, or in halves, cannot stream."""
+    return is_autoencoder(model) or not find_blocks(model)[0].path
+
+
+def streamed_blocks(model: nn.Module) -> list[Block]:
+    if not needs_cutting(model):
+        return find_blocks(model)
+    units = find_units(model)
+    blocks = [unit for unit in units if unit.is_block] or units
+    return [Block(unit.path, unit.module, not is_convolutional(unit.module)) for unit in blocks]
 
 
 def count_weights(modules: Iterable[nn.Module]) -> int:
@@ -87,7 +115,7 @@ def _stacked_blocks(parent: nn.Module) -> Iterator[nn.Module]:
 def _blocks_within(member: nn.Module) -> list[nn.Module]:
     """A list may hold whole transformers, as that of several ControlNets does."""
     is_transformer = hasattr(type(member), "save_pretrained") and not is_convolutional(member)
-    return [region.module for region in find_regions(member)] if is_transformer else [member]
+    return [block.module for block in find_blocks(member)] if is_transformer else [member]
 
 
 def is_stack(module: nn.Module) -> bool:
@@ -103,3 +131,14 @@ def is_stack(module: nn.Module) -> bool:
 def _has_layers(module: nn.Module) -> bool:
     # An adapter makes a single layer look composite, but it keeps that layer's `weight`.
     return count_weights(module.children()) > 0 and not hasattr(module, "weight")
+
+
+def _cut(parent: nn.Module, prefix: str, blocks: set[nn.Module]) -> Iterator[Unit]:
+    for name, child in parent.named_children():
+        if next(child.parameters(), None) is None:
+            continue
+        is_container = type(child).forward is nn.Module.forward
+        if child not in blocks and (is_container or any(m in blocks or is_stack(m) for m in child.modules())):
+            yield from _cut(child, f"{prefix}{name}.", blocks)
+        else:
+            yield Unit(prefix + name, child, is_block=child in blocks or is_stack(parent))

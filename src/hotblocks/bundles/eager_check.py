@@ -26,13 +26,13 @@ _OTHER_CALLS = "its code does not do what it did at export: it was patched, or s
 
 
 @dataclass
-class _Vetted:
+class _Checked:
     flat: Flat
     weights: list[Tensor]
     transcript: Transcript | None = None  # if it repeats itself
 
 
-class Vetting:
+class EagerCheck:
     """The first call of each shape also runs eager, and must match. Later ones must make the same torch calls."""
 
     def __init__(self, facts: Mapping[str, Any], backend: str, *, every_call: bool) -> None:
@@ -42,7 +42,7 @@ class Vetting:
         self._rounding = max([_ROUNDING, *(2 * error for error in facts.get("errors", ()))])
         versions = machine.versions(backend)
         self._software, self._every_call = (versions["torch"], versions["diffusers"]), every_call
-        self._vetted: dict[Hashable, _Vetted] = {}
+        self._checked: dict[Hashable, _Checked] = {}
         self._lock = threading.Lock()
 
     def check(
@@ -50,43 +50,43 @@ class Vetting:
     ) -> None:
         """Or a CannotCompileError."""
         key: Hashable = path, graph
-        if not self._every_call and key in self._vetted:
+        if not self._every_call and key in self._checked:
             return
         inputs = list(graph.named_inputs(module, arguments).values())
         signature = tuple((tensor.dtype, tensor.shape, tensor.device.type) for tensor in inputs)
         key = (key, signature) if self._every_call else key
         with self._lock, torch.no_grad():
-            if (vetted := self._vetted.get(key)) is None:
+            if (checked := self._checked.get(key)) is None:
                 flat = Flat(module, graph.form, arguments, inputs[0].device, detaches=False)
-                vetted = _Vetted(flat, list(named_tensors(flat).values()))
-            if vetted.transcript is None:
-                self._compare(vetted, inputs, outputs, digest([path, repr(signature), *self._software]))
-            elif not _recent_calls(vetted, vetted.transcript, inputs):
+                checked = _Checked(flat, list(named_tensors(flat).values()))
+            if checked.transcript is None:
+                self._compare(checked, inputs, outputs, digest([path, repr(signature), *self._software]))
+            elif not _repeats_transcript(checked, checked.transcript, inputs):
                 raise CannotCompileError(_OTHER_CALLS)
-            if len(self._vetted) > _MOST_REMEMBERED_CALLS:
-                self._vetted.clear()
-            self._vetted[key] = vetted
+            if len(self._checked) > _MOST_REMEMBERED_CALLS:
+                self._checked.clear()
+            self._checked[key] = checked
 
-    def _compare(self, vetted: _Vetted, inputs: list[Tensor], outputs: Sequence[Tensor], name: str) -> None:
-        transcript, eager = _record(vetted, inputs)
+    def _compare(self, checked: _Checked, inputs: list[Tensor], outputs: Sequence[Tensor], name: str) -> None:
+        transcript, eager = _record(checked, inputs)
         if not all(tensor.isfinite().all() for tensor in (*eager, *outputs)):
             if all(tensor.isfinite().all() for tensor in eager) or all(tensor.isfinite().all() for tensor in outputs):
                 raise CannotCompileError("only one of its graph and its own code returns NaNs or infinities")
             return  # The input is at fault, and the next one is compared.
         if not self._are_close(outputs, eager):
-            if not self._are_close(_record(vetted, inputs)[1], eager):  # Noise would pass for rounding.
+            if not self._are_close(_record(checked, inputs)[1], eager):  # Noise would pass for rounding.
                 raise CannotCompileError("its code gives another result each time, as when it draws random numbers")
-            checked_error(tensors(list(outputs)), tensors(eager), vetted.flat, {"inputs": tuple(inputs)})
+            checked_error(tensors(list(outputs)), tensors(eager), checked.flat, {"inputs": tuple(inputs)})
         if transcript.reads_values:
             return
-        if not _recent_calls(vetted, transcript, inputs):  # A first run may fill a cache.
-            transcript, _ = _record(vetted, inputs)
-            if not _recent_calls(vetted, transcript, inputs):
+        if not _repeats_transcript(checked, transcript, inputs):  # A first run may fill a cache.
+            transcript, _ = _record(checked, inputs)
+            if not _repeats_transcript(checked, transcript, inputs):
                 return
         self.digests[name] = transcript.digest()
         if self._exported.get(name, self.digests[name]) != self.digests[name]:
             raise CannotCompileError(_OTHER_CALLS)
-        vetted.transcript = transcript
+        checked.transcript = transcript
 
     def _are_close(self, outputs: Sequence[Tensor], eager: Sequence[Tensor]) -> bool:
         """As close as at export, which saves running the model in a wider dtype."""
@@ -96,14 +96,14 @@ class Vetting:
         return all(torch.equal(got, want) or relative_rmse(got, want) <= self._rounding for got, want in pairs)
 
 
-def _record(vetted: _Vetted, inputs: list[Tensor]) -> tuple[Transcript, list[Tensor]]:
+def _record(checked: _Checked, inputs: list[Tensor]) -> tuple[Transcript, list[Tensor]]:
     """On copies, since some models write into their arguments."""
-    return transcripts.record(vetted.flat.once, [tensor.clone() for tensor in inputs], vetted.weights)
+    return transcripts.record(checked.flat.once, [tensor.clone() for tensor in inputs], checked.weights)
 
 
-def _recent_calls(vetted: _Vetted, transcript: Transcript, inputs: list[Tensor]) -> bool:
+def _repeats_transcript(checked: _Checked, transcript: Transcript, inputs: list[Tensor]) -> bool:
     try:
-        return transcripts.repeats(transcript, vetted.flat.once, len(inputs), vetted.weights)
+        return transcripts.repeats(transcript, checked.flat.once, len(inputs), checked.weights)
     except KeepsTensorError:
-        _record(vetted, inputs)  # so that what it is left with has values
+        _record(checked, inputs)  # so that what it is left with has values
         raise
