@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def checksum(tensor: Tensor) -> bytes:
-    """It is only comparable within one process."""
+    """A checksum of a tensor's memory, which is comparable only within one process."""
     memory = _torch.unowned(tensor).as_strided([_span(tensor)], [1]).view(torch.uint8)
     whole = len(memory) - len(memory) % _ROW_BYTES
     result = hashlib.sha256(memory[whole:].cpu().numpy().data)

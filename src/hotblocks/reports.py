@@ -23,6 +23,8 @@ class GraphRecord:
 
 @dataclass(frozen=True)
 class EagerRecord:
+    """Blocks or a component that ran eager, and why."""
+
     name: str
     reason: str
     by_design: bool

@@ -16,7 +16,7 @@ _LEAST = {"first_blocks": 1, "last_blocks": 0, "warmup_steps": 0, "max_skipped":
 
 @dataclass(frozen=True)
 class StepCacheSettings:
-    """What is None takes a default, which differs between a stack of blocks and a UNet, as the presets do."""
+    """The parsed `step_cache` option. None takes a default, which differs between a stack of blocks and a UNet."""
 
     threshold: float | str  # relative L1 change since the last computed step, or a preset
     first_blocks: int | None = None  # that always run, and show the change

@@ -32,7 +32,7 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any])
 
 
 def call(module: nn.Module, arguments: Arguments) -> Any:
-    """Its own code, with no hooks round it."""
+    """Calls a module's own code, with no hooks round it."""
     bound = inspect.BoundArguments(parameters(module), arguments)
     return type(module).forward(module, *bound.args, **bound.kwargs)
 
@@ -59,12 +59,12 @@ def mapped(change: Callable[[str, Any], Any], value: Any, name: str = "") -> Any
 
 
 def own_copy(_: str, leaf: Any) -> Any:
-    """Some models write into their arguments."""
+    """A copy of a tensor, for `mapped`, since some models write into their arguments."""
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
 def with_masks(arguments: Arguments, masks: Mapping[str, str]) -> Arguments:
-    """Some pipelines drop a mask that is all ones. `masks` has the dtype of each that a graph needs nevertheless."""
+    """Puts back a mask of all ones, which some pipelines drop. `masks` has the dtype of each that a graph needs."""
     for name, dtype in masks.items():
         if arguments.get(name) is None and isinstance(masked := arguments.get(name.removesuffix("_mask")), Tensor):
             arguments = {**arguments, name: masked.new_ones(masked.shape[:2], dtype=dtype_named(dtype))}

@@ -33,7 +33,7 @@ _LONGEST_TEXT = 60
 
 
 class Describer:
-    """It watches all that it has looked into, and notes whether any of it brings code from outside the libraries."""
+    """Spells attributes as text, watches all that it has looked into, and notes any foreign code in them."""
 
     def __init__(self, watch: Watch, layers: Mapping[nn.Module, str]) -> None:
         self.tensors: list[Tensor] = []
@@ -121,6 +121,6 @@ def _array(array: np.ndarray) -> str:
 
 
 def _identity_of(name: str, owner: Any) -> tuple[int, Any]:
-    """With the value, so that no other can turn up at its address."""
+    """A slot's id, with its value, so that no other value can turn up at that address."""
     value = getattr(owner, name, None)
     return id(value), value

@@ -56,14 +56,14 @@ _NOT_ONE = re.compile(r"2 <= .*|1 (<|!=) .*|.* (!= 1|> 1|>= 2)")
 
 
 def from_guards(guards: Sequence[str], smallest: Mapping[str, Tensor], is_free: Sequence[bool]) -> list[str]:
-    """Those on free sizes. That a size is not 1 is dropped if it is in `smallest`, which the export then checks."""
+    """The guards on free sizes. "Not 1" is dropped for a size that is 1 in `smallest`, which the export checks."""
     conditions = [re.sub(r"L\['t(\d+)'\]", r"n\1", guard) for guard in guards]
     on_free = [text for text in conditions if any(is_free[int(number)] for number in re.findall(r"\bn(\d+)", text))]
     return [text for text in on_free if not (_NOT_ONE.fullmatch(text) and unmet([text], smallest))]
 
 
 def unmet(conditions: Sequence[str], inputs: Mapping[str, Tensor]) -> str | None:
-    """The first that these inputs break, in their own words."""
+    """The first condition that these inputs break, spelled with their names, or None."""
     axes = [(f"{name}.shape[{at}]", size) for name, tensor in inputs.items() for at, size in enumerate(tensor.shape)]
     sizes = {f"n{number}": size for number, (_, size) in enumerate(axes)}
     for text in conditions:

@@ -27,7 +27,7 @@ from hotblocks.model.components import main_weight
 
 @dataclass
 class ModelExporter:
-    """One denoiser on its way into the bundle at `root`."""
+    """Writes one denoiser's graphs into the bundle at `root`."""
 
     name: str
     model: nn.Module
@@ -67,7 +67,7 @@ class ModelExporter:
         return [{"folder": folder, "serves": [""], **facts}]
 
     def as_blocks(self) -> list[dict[str, Any]]:
-        """Their graphs take weights as inputs, so blocks that are alike share one."""
+        """Writes a graph for each kind of block. These take weights as inputs, so blocks that are alike share one."""
         small, usual = ([each for each in calls if each[0] in self.blocks] for calls in self._layer_calls)
         if not usual or [path for path, _ in small] != [path for path, _ in usual]:
             raise CannotCompileError("it has no blocks that are called alike at every size")
@@ -100,7 +100,7 @@ class ModelExporter:
         return f"{self.name}/{type(module).__name__}-{secrets.token_hex(4)}"
 
     def _numbers(self) -> dict[str, dict[str, Any]]:
-        """Floats become inputs, as a ControlNet's scale must. The timestep is one, though some schedulers count."""
+        """The numbers that become inputs: floats, such as a ControlNet's scale, and a timestep that can be one."""
         small = self.samples.small
         names = [name for name, value in small.items() if type(value) is float]
         if isinstance(timestep := small.get("timestep"), Tensor) and timestep.is_floating_point():
@@ -113,7 +113,7 @@ class ModelExporter:
         return {name: {"kind": "number"} for name in names}
 
     def _layers_outside(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Those with no weights that make tensors from Python sizes alone, as some rotary embeddings do."""
+        """The layers with no weights that make tensors from Python sizes alone, as some rotary embeddings do."""
         found = {}
         small, usual = (dict(calls) for calls in self._layer_calls)
         counts = Counter(path for calls in self._layer_calls for path, _ in calls)
@@ -138,7 +138,7 @@ class ModelExporter:
         raise CannotCompileError("its own code computes with sizes that it is given as Python numbers")
 
     def _axes(self, samples: list[Inputs]) -> dict[str, dict[int, Axis]]:
-        """ONNX takes a shared label as a promise that axes are always equal. Equal samples may be a coincidence."""
+        """Labels the free axes. ONNX takes a shared label as a promise, and equal samples may be a coincidence."""
         labels: dict[tuple[tuple[int, ...], tuple[str, ...]], str] = {}
         found: dict[str, dict[int, Axis]] = {}
         for name in samples[0]:
@@ -158,7 +158,7 @@ class ModelExporter:
 
 @contextlib.contextmanager
 def _listening(layers: Mapping[str, nn.Module]) -> Iterator[list[tuple[str, Arguments]]]:
-    """Collects their calls in order, with tensors that have a shape and take no memory."""
+    """Collects the layers' calls in order, with tensors that have a shape and take no memory."""
     calls: list[tuple[str, Arguments]] = []
     paths = {layer: path for path, layer in layers.items()}
 

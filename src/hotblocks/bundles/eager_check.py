@@ -27,13 +27,15 @@ _OTHER_CALLS = "its code does not do what it did at export: it was patched, or s
 
 @dataclass
 class _Checked:
+    """A module's flat form, and the transcript that its later calls must repeat."""
+
     flat: Flat
     weights: list[Tensor]
     transcript: Transcript | None = None  # if it repeats itself
 
 
 class EagerCheck:
-    """The first call of each shape also runs eager, and must match. Later ones must make the same torch calls."""
+    """Runs the first call of each shape in eager too, and compares. Later calls must make the same torch calls."""
 
     def __init__(self, facts: Mapping[str, Any], backend: str, *, every_call: bool) -> None:
         """Library code does the same each time, so without `every_call` each graph is compared once."""
@@ -48,7 +50,7 @@ class EagerCheck:
     def check(
         self, path: str, graph: LoadedGraph, module: nn.Module, arguments: Arguments, outputs: Sequence[Tensor]
     ) -> None:
-        """Or a CannotCompileError."""
+        """Raises CannotCompileError if the module's own code would not give these outputs."""
         key: Hashable = path, graph
         if not self._every_call and key in self._checked:
             return
@@ -89,7 +91,7 @@ class EagerCheck:
         checked.transcript = transcript
 
     def _are_close(self, outputs: Sequence[Tensor], eager: Sequence[Tensor]) -> bool:
-        """As close as at export, which saves running the model in a wider dtype."""
+        """Whether the outputs are as close to eager's as at export, which saves a run in a wider dtype."""
         if [(each.shape, each.dtype) for each in outputs] != [(each.shape, each.dtype) for each in eager]:
             return False
         pairs = zip(outputs, eager, strict=True)
@@ -97,7 +99,7 @@ class EagerCheck:
 
 
 def _record(checked: _Checked, inputs: list[Tensor]) -> tuple[Transcript, list[Tensor]]:
-    """On copies, since some models write into their arguments."""
+    """Records a run on copies of the inputs, since some models write into their arguments."""
     return transcripts.record(checked.flat.once, [tensor.clone() for tensor in inputs], checked.weights)
 
 

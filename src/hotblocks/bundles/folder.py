@@ -25,7 +25,7 @@ _LARGEST_MANIFEST = 64 * 2**20
 
 @dataclass(frozen=True, repr=False)
 class Bundle:
-    """What `export` returns. It can stand wherever its folder's path can."""
+    """A bundle's folder and manifest, as `export` returns them. It can stand wherever the folder's path can."""
 
     folder: Path
     manifest: dict[str, Any]
@@ -54,7 +54,7 @@ class Bundle:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """A checksum shows that a manifest is as it was written, but not that hotblocks wrote it."""
+        """Reports a malformed manifest as damage. Its checksum does not show that hotblocks wrote it."""
         try:
             yield
         except (AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
@@ -85,7 +85,7 @@ class Bundle:
 
 
 def open_bundle(folder: str | os.PathLike[str]) -> Bundle:
-    """Reads the manifest alone."""
+    """Opens a bundle, reading and checking only its manifest."""
     root = Path(os.path.realpath(os.path.expanduser(folder)))
     root = root.parent if root.name == MANIFEST and os.path.isfile(root) else root
     unread = Bundle(root, {})

@@ -22,7 +22,7 @@ class MisfitError(Exception):
 
 @dataclass
 class Form:
-    """Plain JSON, field by field, and so part of the format."""
+    """The inputs, constants and size conditions of one graph. Its fields are saved as JSON, as part of the format."""
 
     # Each has a dtype, a shape with None where it is free, and a kind: a "tensor" as it is, a "number" that is cast
     # to that dtype, or an int that becomes the "length" of a tensor.

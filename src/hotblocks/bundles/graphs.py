@@ -31,7 +31,7 @@ Inputs = dict[str, Tensor]
 
 
 def plain_copy(model: nn.Module, *, detaches: bool = True) -> nn.Module:
-    """It shares the weights, where they are contiguous, and runs its own code whatever was installed in the model."""
+    """A copy of a model that shares its contiguous weights, and runs its own code whatever was installed in it."""
     copy = _torch.shallow_copy(model)
     _torch.undo_compile_in_place(copy)
     for name in ("forward", "_hotblocks", "_hf_hook", "_diffusers_hook"):
@@ -52,7 +52,10 @@ def write_graph(
     folder: Path,
     axes: Callable[[list[Inputs]], dict[str, dict[int, Axis]]] | None = None,
 ) -> dict[str, Any]:
-    """`calls` are the samples, smallest first. With `axes`, which names their free axes, the weights go in as well."""
+    """Traces and writes one graph, and returns its facts for the manifest.
+
+    `calls` are the samples, smallest first. With `axes`, which names their free axes, the weights go in as well.
+    """
     samples = [form.tensors(form.values(module, arguments, device), device) for arguments in calls]
     flat = Flat(module, form, calls[1], device)
     free = [[at for at, size in enumerate(wanted["shape"]) if size is None] for wanted in form.inputs.values()]
@@ -94,6 +97,8 @@ def write_graph(
 
 
 class LoadedGraph:
+    """One graph of a bundle, read from its folder."""
+
     def __init__(self, facts: Mapping[str, Any], backend: str, folder: Path, device: torch.device) -> None:
         self.form, self._facts, self._device = Form(**facts["form"]), facts, device
         self._fitting: set[Any] = set()
@@ -104,7 +109,7 @@ class LoadedGraph:
         return self.form.tensors(self.form.values(module, arguments, self._device), self._device)
 
     def inputs(self, module: nn.Module, arguments: Arguments) -> list[Tensor]:
-        """Or a MisfitError. Compiled code checks nothing itself."""
+        """The graph's inputs for a call. Raises MisfitError if they do not fit, as compiled code checks nothing."""
         inputs = self.named_inputs(module, arguments)
         signature = tuple((tensor.dtype, tensor.shape) for tensor in inputs.values())
         if signature not in self._fitting:
@@ -113,7 +118,7 @@ class LoadedGraph:
         return list(map(as_real, inputs.values()))
 
     def function(self, module: nn.Module, inputs: list[Tensor]) -> _torch.Function:
-        """With this module's weights, unless it has its own."""
+        """The graph as a function of its inputs, with this module's weights unless it holds its own."""
         found, weights, code = named_tensors(module), [], self._code
         for name, wanted in (self._facts["weights"] or {}).items():
             if name not in found or layout(found[name]) != wanted:
@@ -175,7 +180,7 @@ def _without_tensor(_: str, leaf: Any) -> Any:
 
 
 class _KeepingSizesFree(TorchFunctionMode):
-    """`torch.as_tensor(size)` fixes that size for good, as Qwen's does the length of a masked prompt."""
+    """A mode that keeps `torch.as_tensor(size)` from fixing the size, as Qwen's would a masked prompt's length."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.as_tensor and len(args) == 1 and isinstance(args[0], torch.SymInt):
@@ -184,6 +189,8 @@ class _KeepingSizesFree(TorchFunctionMode):
 
 
 class _Given(nn.Module):
+    """Stands in for a layer that runs outside the graph, and returns that layer's result."""
+
     results: list[Any]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -191,7 +198,7 @@ class _Given(nn.Module):
 
 
 class _Unread:
-    """In place of an argument that a graph must not depend on, since it is no input."""
+    """Stands in for an argument that a graph must not depend on, and raises if the code uses it."""
 
     def _refuse(self, *_: Any) -> Any:
         raise CannotCompileError("its own code computes with sizes that it is given as Python numbers")

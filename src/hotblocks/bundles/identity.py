@@ -38,7 +38,7 @@ _ROUNDING = 0.01  # of a computed tensor's norm, which is room for one that went
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers and plain attributes, in the order of a Block's weights."""
+    """Parameters, buffers and plain tensor attributes, in the order of a `BlockSnapshot`'s weights."""
     return {
         f"{path}.{name}".lstrip("."): table[name]
         for path, layer in model.named_modules(remove_duplicate=False)
@@ -56,7 +56,7 @@ def mode_obstacle() -> str | None:
 
 
 def obstacle(model: nn.Module, *, may_stream: bool = False) -> str | None:
-    """What a graph would leave out."""
+    """Why a bundle cannot stand for this model: a hook, a LoRA or the like, which a graph would leave out."""
     if reason := mode_obstacle():
         return reason
     if any(_torch.global_hook_tables()):
@@ -75,7 +75,7 @@ def obstacle(model: nn.Module, *, may_stream: bool = False) -> str | None:
 
 
 class Identity:
-    """A model as it is now, or as it will be once each tensor is `placed`."""
+    """The fingerprints of a model's weights and attributes, as they will be once each tensor is `placed`."""
 
     def __init__(self, model: nn.Module, placed: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
         self._model, self._placed, tensors = model, placed, named_tensors(model)
@@ -85,7 +85,7 @@ class Identity:
         self.attributes = Attributes(model)
 
     def to_json(self) -> dict[str, Any]:
-        """The last bits of tensors that no checkpoint holds, such as rotary tables, vary. So they are sketched too."""
+        """The identity as stored. Tensors in no checkpoint, such as rotary tables, vary a little, and are sketched."""
         saved, tensors = self._model.state_dict(keep_vars=True), named_tensors(self._model)
         return {
             "weights": {name: text for name, text in self.weights.items() if name in saved},
@@ -99,7 +99,7 @@ class Identity:
 
 
 class Attributes:
-    """Those of each layer and helper, by name. None counts as absent."""
+    """The attributes of each layer and helper, as text by name. None counts as absent."""
 
     def __init__(self, model: nn.Module) -> None:
         self.watch, self.settings = Watch(), settings_of(model)
@@ -130,7 +130,7 @@ class Attributes:
         self.is_foreign = describer.has_met_foreign_code or self.code.foreign is not None
 
     def that_code_reads(self, private: Mapping[str, str]) -> dict[str, str]:
-        """The libraries keep records of how a model was loaded in the others."""
+        """The private attributes that the model's code names. The others are records of how it was loaded."""
         names = self.code.names
         return {name: text for name, text in private.items() if self.is_foreign or name.rpartition(".")[2] in names}
 
@@ -211,7 +211,7 @@ def _is_helper(value: Any) -> bool:
 
 
 def _as_json(value: Any) -> Any:
-    """A function goes by its bare name, since releases move it between modules."""
+    """A value that JSON lacks. A function goes by its bare name, since releases move it between modules."""
     if inspect.isroutine(value) or inspect.isclass(value):
         return getattr(value, "__name__", "")
     if isinstance(value, functools.partial):

@@ -15,6 +15,8 @@ _THOUSANDS = re.compile(r"\d{1,2},\d{3}")
 
 
 class Range(NamedTuple):
+    """The least and the most of one size, both included."""
+
     least: int
     most: int
 
@@ -36,7 +38,7 @@ def check_backend(backend: str) -> None:
 
 
 def parse_ranges(given: Mapping[str, Any], *, static: bool) -> dict[str, Range]:
-    """Each is a number, a pair or a text such as "1-4". Those that are None are left out."""
+    """Parses each size that is not None, from a number, a pair or a text such as "1-4"."""
     ranges = {term: _parse(term, value) for term, value in given.items() if value is not None}
     for term, sizes in ranges.items():
         if static and sizes.is_open:

@@ -32,7 +32,10 @@ class _StopPipelineError(Exception):
 def record(
     pipe: Any, models: Mapping[str, nn.Module], kwargs: dict[str, Any], given: dict[str, Range], *, static: bool
 ) -> tuple[dict[str, SampleCalls], dict[str, Range]]:
-    """`models` stand in for the denoisers. Which axis follows which range is learnt by changing one at a time."""
+    """Records each denoiser's samples, with `models` standing in for the denoisers.
+
+    Which axis follows which range is learnt by changing one range at a time.
+    """
     recorder = _PipelineRecorder(pipe, models, kwargs)
     natural = recorder.natural_sizes()
     refuse_idle(given, [*natural, "tokens"], type(pipe).__name__)
@@ -74,6 +77,8 @@ def record(
 
 
 class _PipelineRecorder:
+    """Calls a pipeline at chosen sizes, and catches the arguments that it gives its denoisers."""
+
     def __init__(self, pipe: Any, models: Mapping[str, nn.Module], kwargs: dict[str, Any]) -> None:
         self._pipe, self._models = copy.copy(pipe), dict(models)
         vars(self._pipe).update(models)
@@ -193,7 +198,7 @@ def _length(call: Arguments, terms: Terms) -> int | None:
 
 
 def _with_length(call: Arguments, terms: Terms, length: int) -> Arguments:
-    """No prompt gives a set number of tokens, so the recorded ones are cut or repeated."""
+    """A call with its tokens cut or repeated to `length`, since no prompt gives a set number of them."""
     found, more = tensors(call), length - (_length(call, terms) or length)
     axes = {(name, at): by for (name, at), by in terms.items() if "tokens" in by and name in found}
     return resized(

@@ -22,7 +22,7 @@ USUAL_BATCH = Range(1, 4)
 
 @dataclass(frozen=True)
 class SampleCalls:
-    """At the bottom of every range, within them, and at the top. The last is never run."""
+    """A denoiser's arguments at the bottom of every range, within them, and at the top. The last is never run."""
 
     small: Arguments
     usual: Arguments
@@ -31,7 +31,7 @@ class SampleCalls:
 
 
 def placed(arguments: Arguments, model: nn.Module, *, cast: bool) -> Arguments:
-    """Inputs follow the weights. Nothing else gives either a device or dtype, so a trace cannot meet two devices."""
+    """Copies arguments to the weights' device, so that a trace cannot meet two, and with `cast` to their dtype."""
     weight = main_weight({"": model})
 
     def follow(name: str, leaf: Any) -> Any:
@@ -45,7 +45,7 @@ def placed(arguments: Arguments, model: nn.Module, *, cast: bool) -> Arguments:
 
 
 def resized(arguments: Arguments, sizes: Mapping[tuple[str, int], int]) -> Arguments:
-    """With some axes cut short or repeated."""
+    """The arguments, with some axes cut short or repeated."""
 
     def resize(name: str, leaf: Any) -> Any:
         for (owner, axis), size in sizes.items():
@@ -57,7 +57,7 @@ def resized(arguments: Arguments, sizes: Mapping[tuple[str, int], int]) -> Argum
 
 
 def text_axes(arguments: Arguments) -> list[tuple[str, int]]:
-    """By diffusers' names, where no pipeline shows them: the prompt's length, and its mask's and ids'."""
+    """The axes that follow the prompt's length, found by diffusers' names where no pipeline shows them."""
     found = tensors(arguments)
     if TEXT not in found or found[TEXT].ndim != 3:
         return []
@@ -69,7 +69,7 @@ def text_axes(arguments: Arguments) -> list[tuple[str, int]]:
 def from_example(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[str, Range], *, static: bool
 ) -> tuple[SampleCalls, dict[str, Range]]:
-    """For a module on its own. Sizes are those of its first tensor, and only the batch is free unless asked for."""
+    """Samples for a module on its own. Sizes are its first tensor's, and only the batch is free unless asked for."""
     try:
         example = placed(by_name(model, args, kwargs), model, cast=True)
     except TypeError as error:

@@ -33,7 +33,7 @@ _FIX = "Undo that, export again, or leave the bundle out"
 
 
 def match(bundle: Bundle, components: Mapping[str, nn.Module], device: torch.device) -> dict[str, Serving]:
-    """By component, all that can be checked without reading a weight. A module on its own is known by its class."""
+    """Pairs components with the bundle's models, checking all that needs no weight. A lone module goes by its class."""
     with bundle.reading():
         if reason := machine.mismatch(bundle.manifest, device):
             raise bundle.refusal(reason)
@@ -54,6 +54,8 @@ def match(bundle: Bundle, components: Mapping[str, nn.Module], device: torch.dev
 
 
 class Serving:
+    """Runs one denoiser from a bundle, and checks before each call that it is still the model that was exported."""
+
     def __init__(self, bundle: Bundle, key: str, model: nn.Module) -> None:
         self.bundle, self.key, self.model = bundle, key, model
         self.notices: list[str] = []
@@ -89,7 +91,7 @@ class Serving:
             self._load(device)
 
     def install(self, state: ComponentState) -> None:
-        """Once it has been admitted and placed."""
+        """Puts the bundle's executors in the model, which must have been admitted and placed."""
         self.place(state.installation)
         self._detectors = self._new_detectors()
         state.bundled = self._records
@@ -116,7 +118,7 @@ class Serving:
             state.fall_back(state.name, type(self.model).__name__, reason)
 
     def verify(self, path: str = "") -> None:
-        """Before a call of the layer at `path`. It reads the weights the first time, and if they may have changed."""
+        """Checks the model before a call of the layer at `path`. Weights are read at first, and after a change."""
         self._refuse(identity.mode_obstacle())
         with self._lock:
             old = self._detectors

@@ -39,24 +39,28 @@ class KeepsTensorError(CannotCompileError):
 
 @dataclass(frozen=True)
 class _Label:
+    """A tensor in a transcript, by its number."""
+
     number: int
 
 
 @dataclass
 class Transcript:
+    """The torch calls of one run of a function, in order."""
+
     steps: list[tuple[Any, str, Any]] = field(default_factory=list)  # a function, its arguments, and its result
     outsiders: list[bytes] = field(default_factory=list)  # checksums of the tensors that it found for itself
     returned: str = ""
     reads_values: bool = False
 
     def digest(self) -> str:
-        """The same in any process with the same libraries."""
+        """A hash of the calls, which is the same in any process with the same libraries."""
         lines = [f"{_name(function)}{arguments}" for function, arguments, _ in self.steps]
         return hashlib.sha256("\n".join([*lines, self.returned]).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def record(function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[Transcript, list[Tensor]]:
-    """Run it."""
+    """Runs a function. Returns its transcript and its outputs."""
     with _Recorder([*inputs, *weights]) as recorder:
         outputs = function(*inputs)
     recorder.transcript.returned = recorder.spell(outputs)
@@ -65,7 +69,7 @@ def record(function: Function, inputs: Sequence[Tensor], weights: Sequence[Tenso
 
 
 def repeats(transcript: Transcript, function: Function, count: int, weights: Sequence[Tensor]) -> bool:
-    """Whether it makes the same calls, given `count` inputs like those that were recorded."""
+    """Whether a function makes the calls of its transcript again, given `count` inputs like those recorded."""
     is_same, stand_ins = _replay(transcript, function, count, weights)
     if any(reference() is not None for reference in stand_ins):
         gc.collect()
@@ -130,6 +134,8 @@ class _Labelling(TorchFunctionMode):
 
 
 class _Recorder(_Labelling):
+    """A mode that runs each torch call and writes it into a transcript."""
+
     def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__(given)
         self.transcript = Transcript()
@@ -150,14 +156,18 @@ class _Recorder(_Labelling):
 
 @dataclass(frozen=True)
 class _Plain:
+    """A call's result that holds no tensor."""
+
     value: Any
 
 
 class _Differs(BaseException):
-    """No Exception, so that the code being replayed does not catch it."""
+    """Ends a replay at its first other call. It is no Exception, so that the replayed code does not catch it."""
 
 
 class _Player(_Labelling):
+    """A mode that answers each torch call from a transcript."""
+
     def __init__(self, transcript: Transcript, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
         super().__init__([*inputs, *weights])
         self.steps, self.stand_ins, self.differs = iter(transcript.steps), list(inputs), False
@@ -183,7 +193,7 @@ class _Player(_Labelling):
 
 
 def _stand_in() -> Tensor:
-    """Even its shape and device are asked for through the mode."""
+    """An empty tensor for a replay, in which even its shape and device are asked for through the mode."""
     return torch.empty(0, device="meta")
 
 

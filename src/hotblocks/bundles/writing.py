@@ -1,4 +1,4 @@
-"""From a placed model to a checked bundle."""
+"""Writes a bundle from a placed model, and checks it against eager."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ def _ways(exporter: ModelExporter) -> list[Callable[[], list[dict[str, Any]]]]:
 
 
 def _errors(draft: Bundle, exporter: ModelExporter, model: nn.Module) -> list[float]:
-    """From the files, by the path that users' calls take."""
+    """The bundle's relative errors against eager, measured from its files by the path that users' calls take."""
     samples, errors, digests = exporter.samples, list[float](), dict[str, str]()
     is_fixed = all(least == most for least, most in draft.manifest["ranges"].values())
     serving = Serving(draft, exporter.name, plain_copy(model))
@@ -158,7 +158,7 @@ def _errors(draft: Bundle, exporter: ModelExporter, model: nn.Module) -> list[fl
 
 
 def _limits(samples: SampleCalls) -> dict[str, list[dict[str, Any]]]:
-    """For each axis of each tensor that the model is called with."""
+    """The range of each axis of each tensor that the model is called with."""
     calls = [tensors(arguments) for arguments in (samples.small, samples.usual, samples.large)]
     return {
         name: [

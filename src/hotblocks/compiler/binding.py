@@ -1,4 +1,4 @@
-"""An engine keeps its own copy of a block's weights, so it must be made again when they change."""
+"""Binds a stored graph to a block's weights as an engine, which copies them and is made again when they change."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class Binder:
         self._failure: str | None = None
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        """The run that checks a new graph. Its engine is put by for the block that asks next."""
+        """Runs a new graph for its check. The engine is kept for the block that asks next."""
         weights, inputs = tensors[: self._weight_count], tensors[self._weight_count :]
         self._spare = binding = self.bind(weights, inputs, list(range(len(weights))))
         return binding.run(weights, inputs)

@@ -86,6 +86,7 @@ def _write_graph(request: GraphRequest, folder: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def stage(name: str) -> Iterator[None]:
+    """Turns any failure inside it, except running out of memory, into a CannotCompileError that names the stage."""
     try:
         yield
     except Exception as error:

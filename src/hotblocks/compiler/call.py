@@ -18,10 +18,12 @@ _FREE_NUMBERS = range(2, 2**24)
 
 
 class Call:
+    """A block's arguments as a graph's inputs, with the `form`, `shapes` and `scalars` that choose the graph."""
+
     def __init__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], *, frees_numbers: bool = False, names: Sequence[str] = ()
     ) -> None:
-        """Some blocks are told sizes as ints. A free one crosses into the graph as the length of a tensor.
+        """With `frees_numbers`, a size that is given as an int crosses into the graph as a tensor's length.
 
         `names` are what messages call the arguments of a captured graph.
         """
@@ -86,7 +88,7 @@ class Call:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """Back ends generate no code for complex numbers, so those cross into a graph as pairs."""
+    """A complex tensor as pairs of reals, since back ends generate no code for complex numbers."""
     if not tensor.is_complex():
         return tensor
     return torch.view_as_real(tensor.resolve_conj() if tensor.is_conj() else tensor)

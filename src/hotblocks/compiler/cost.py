@@ -19,6 +19,8 @@ _PRODUCTS = (aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 
 
 class GraphCost(NamedTuple):
+    """A graph's kernel launches and arithmetic, which decide whether a CUDA graph pays."""
+
     launches: int
     operations: int  # in products, convolutions and attention, at the sizes that it was traced at
     input_elements: int  # at those sizes
@@ -37,7 +39,7 @@ class GraphCost(NamedTuple):
 
 
 def _operations(node: fx.Node) -> int:
-    """A multiply-add is two, and twice that in single precision."""
+    """A node's arithmetic, in half-precision operations. A multiply-add is two, and four in single precision."""
     operator: Any = getattr(node.target, "overloadpacket", None)
     if operator not in (*_LAYERS, *_PRODUCTS, aten.scaled_dot_product_attention):
         return 0

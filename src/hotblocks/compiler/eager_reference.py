@@ -22,7 +22,7 @@ _GROSS_ERROR_FLOAT = 1e-3
 
 
 class EagerReference:
-    """Of a graph from Dynamo. Should that not compile, `result` answers the call, so that nothing happens twice."""
+    """The eager run of a captured graph. If compiling fails, `result` answers the call, so nothing runs twice."""
 
     def __init__(self, block: Traceable, call: Call, device: torch.device) -> None:
         self._block, self._call, self._device = block, call, device
@@ -60,7 +60,7 @@ class EagerReference:
 
 
 class BlockReference(EagerReference):
-    """Of a block of library code, which has to show that it is pure."""
+    """The eager run of a block of library code, which also checks that the block is pure."""
 
     _block: BlockSnapshot
 
@@ -78,6 +78,6 @@ class BlockReference(EagerReference):
             raise NeedsCaptureError("code that changes its own attributes or a global")
 
     def _run(self) -> Any:
-        """The block's own errors pass through as they are."""
+        """Runs the block's own code, whose errors pass through as they are."""
         module = self._block.module
         return type(module).forward(module, *self._call.args, **self._call.kwargs)

@@ -40,7 +40,7 @@ def settings(device_type: str) -> Settings:
 
 @contextlib.contextmanager
 def applied(wanted: Settings, device_type: str) -> Iterator[None]:
-    """For the process that builds graphs for another. The global switches are left as they are set here."""
+    """Applies another process's settings, to build a graph for it. The global switches are not set back."""
     torch.set_num_threads(wanted.threads or torch.get_num_threads())
     torch.set_default_dtype(wanted.default_dtype)
     _torch.set_kernel_settings(wanted.kernels)
@@ -53,14 +53,14 @@ def applied(wanted: Settings, device_type: str) -> Iterator[None]:
 
 
 def inductor_variables() -> list[tuple[str, str]]:
-    """Inductor takes the defaults of its settings from the environment."""
+    """The environment variables from which Inductor takes settings that affect generated code."""
     given = ((name, value) for name, value in os.environ.items() if name.startswith("TORCHINDUCTOR_"))
     return sorted((name, value) for name, value in given if _torch.affects_generated_code(name))
 
 
 @functools.cache
 def installation(device: torch.device) -> dict[str, str]:
-    """Software and hardware. A stored graph is stale once any of these differs."""
+    """The software and hardware in use. A stored graph is stale once any of these differs."""
     return {
         **software(),
         "torch": f"{torch.__version__} {torch.version.git_version}",

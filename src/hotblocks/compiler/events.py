@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from hotblocks.compiler.request import GraphRequest
 
-# In order, with their details: the Library; the graph as the back end gets it; then what was Obtained, or the error.
+# In order, with their details: the GraphCache; the graph as the back end gets it; then the Obtained, or the error.
 Event = Literal["sought", "traced", "obtained", "failed"]
 # Told the name and class of a block that Dynamo could not take, the error, and the seconds that the attempt took.
 CAPTURE_LISTENERS: list[Callable[[str, type, Exception, float], None]] = []

@@ -15,6 +15,8 @@ from hotblocks.compiler.cost import GraphCost
 
 
 class Graph:
+    """A back end's function from weights and inputs to tensors, with its guards and the form of its result."""
+
     def __init__(self, function: Function | Weightless, facts: dict[str, Any], device: torch.device) -> None:
         """`facts` is what the store keeps beside the code."""
         self._function = Binder(function, facts["weights"]) if isinstance(function, Weightless) else function
@@ -31,7 +33,7 @@ class Graph:
         self._is_leaf = self._structure.is_leaf()
 
     def run(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        """Weights, then inputs, to a flat list of outputs."""
+        """Runs it on the weights followed by the inputs, and returns a flat list of outputs."""
         return call_without_autocast(self._device_type, self._function, tensors)
 
     def result(self, outputs: Sequence[Tensor]) -> Any:

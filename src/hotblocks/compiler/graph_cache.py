@@ -40,6 +40,8 @@ MOST_SCALAR_VARIANTS = 4
 
 @dataclass
 class Obtained:
+    """A graph that this process has loaded or compiled, with what the report says of it."""
+
     graph: Graph
     backend: str
     seconds: float
@@ -48,6 +50,8 @@ class Obtained:
 
 
 class GraphCache:
+    """Keeps the graphs that one model's blocks share, and the reasons why some could not be compiled."""
+
     def __init__(self, notify: Callable[[str], None]) -> None:
         self._notify = notify
         self.obtained: list[Obtained] = []
@@ -198,7 +202,7 @@ class GraphCache:
 
 
 def _about(request: GraphRequest) -> dict[str, Any]:
-    """For `hotblocks cache list`, which cannot read it out of the key."""
+    """What `hotblocks cache list` shows of an entry, which it cannot read out of the key."""
     first = request.call.tensors[0] if request.call.tensors else None
     return {
         "name": request.name,

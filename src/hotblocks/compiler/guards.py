@@ -13,7 +13,7 @@ from hotblocks.compiler.call import Call
 
 
 def collect_guards(fake_inputs: Sequence[Tensor]) -> list[str]:
-    """Call this after compiling: a back end adds guards of its own, such as for 32-bit indexing."""
+    """A trace's conditions on sizes. Call it after compiling: a back end adds some, such as for 32-bit indexing."""
     return _conjuncts(ast.parse(_torch.size_guards(fake_inputs), mode="eval").body)
 
 

@@ -17,6 +17,8 @@ from hotblocks.compiler.tracing import Traceable
 
 @dataclass(frozen=True)
 class GraphRequest:
+    """A block, a call and the settings to compile them with."""
+
     name: str
     block: Traceable
     call: Call
@@ -30,7 +32,7 @@ class GraphRequest:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for every call that one graph could serve, sizes permitting."""
+        """The name of its key folder, which is the same for every call that one graph could serve, sizes permitting."""
         options = (self.settings, environment.inductor_variables(), self.symbolic, self.backend, self.mode)
         parts = (self.block.key, self.call.form, self.call.scalars, *options)
         label = re.sub(r"\W", "", type(self.block.module).__name__, flags=re.ASCII)[:60]
@@ -38,5 +40,5 @@ class GraphRequest:
 
     @property
     def built_with(self) -> dict[str, str]:
-        """Kept out of the key, so that after an upgrade we can say why the stored graph no longer serves."""
+        """Versions, hardware and code. They are not in the key, so that a stale graph can be found and explained."""
         return {**environment.installation(self.device), "the block's code": self.block.code.digest}

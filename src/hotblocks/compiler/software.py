@@ -25,7 +25,7 @@ def software() -> dict[str, str]:
 
 
 def changed_since(built_with: dict[str, str]) -> list[str]:
-    """Loading also compares torch's build, the hardware and the block's code."""
+    """The software that has changed since a graph was built. Loading also compares hardware and the block's code."""
     changed = [name for name, now in software().items() if built_with.get(name) != now]
     return changed + ["torch"] * (_release(built_with.get("torch", "")) != _release(library_version("torch")))
 

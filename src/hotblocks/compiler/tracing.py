@@ -1,4 +1,4 @@
-"""A block and a call become one functional graph: (weights, inputs) -> tensors."""
+"""Traces a block and a call into one functional graph: (weights, inputs) -> tensors."""
 
 from __future__ import annotations
 
@@ -35,13 +35,15 @@ class Traceable(Protocol):
 
 @dataclass(frozen=True)
 class Trace:
+    """A traced graph, with what is needed to guard its inputs and rebuild its result."""
+
     graph: fx.GraphModule
     inputs: list[Tensor]  # the call's tensors, fake, with their symbolic sizes
     outputs: dict[str, Any]  # how to put the graph's tensors back into what the block returns
 
 
 def trace(block: Traceable, call: Call, *, symbolic: bool | Sequence[Collection[int]]) -> Trace:
-    """`symbolic` frees all sizes of the call's tensors, or some axes of each."""
+    """Traces a block for a call. `symbolic` frees all sizes of the call's tensors, or some axes of each."""
     weights = [_stand_in(as_real(weight)) for weight in block.weights()]
     inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in call.inputs()]
     sizes: list[Any] = [None] * len(weights)
@@ -54,6 +56,8 @@ def trace(block: Traceable, call: Call, *, symbolic: bool | Sequence[Collection[
     is_channels_last = any(weight.is_cuda and weight.ndim == 4 and not weight.is_contiguous() for weight in weights)
 
     class Pure(nn.Module):
+        """The block as a module with no state, whose arguments are its weights and then its inputs."""
+
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
             originals = [*block.weights(), *call.tensors]
             restored = [
@@ -94,7 +98,7 @@ def _split_result(result: Any, outputs: dict[str, Any]) -> tuple[Tensor, ...]:
 
 
 def _check_reads_nothing_outside(program: torch.export.ExportedProgram) -> None:
-    """A tensor that the code spells out, as `torch.tensor([1, 2])` does, belongs in a graph. No other one may."""
+    """Refuses a tensor that is neither an input nor spelled out in the code, as `torch.tensor([1, 2])` is."""
     for node, _ in _constants(program):
         if any(user.target != torch.ops.aten.lift_fresh_copy.default for user in node.users):
             raise CannotCompileError(

@@ -38,6 +38,8 @@ class TrainingGraph:
 
 
 class TrainingCache:
+    """Keeps the compiled functions that one model's blocks train with."""
+
     def __init__(self) -> None:
         self._functions: dict[Hashable, _Function] = {}
 
@@ -78,6 +80,8 @@ class TrainingCache:
 
 
 class _Function:
+    """One `torch.compile` of a block's `forward`, shared by the blocks of a kind."""
+
     def __init__(self, kind: str, record: TrainingGraph, symbolic: bool, mode: str) -> None:
         self.record, self._mode = record, mode
         self.failure: str | None = None
@@ -125,7 +129,7 @@ def _forward(forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ..
 
 
 def _densely(tensor: Tensor) -> Tensor:
-    """The first block of a stack often gets other strides than the rest, which would cost a graph."""
+    """A tensor with standard strides. A stack's first block often gets others, which would cost a graph."""
     layout = torch.channels_last if tensor.ndim == 4 and tensor.stride(1) == 1 else torch.contiguous_format
     # Dynamo compares even the stride of an axis of size 1, which `contiguous` leaves as it is.
     is_dense = tensor.stride() == torch.empty(tensor.shape, device="meta", memory_format=layout).stride()

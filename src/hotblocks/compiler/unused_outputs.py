@@ -29,6 +29,8 @@ def inputs_behind_outputs(module: fx.GraphModule) -> list[set[int]]:
 
 
 def sparing_unused(compiled: Callable[..., Sequence[Any]], behind: list[set[int]]) -> Callable[..., Sequence[Any]]:
+    """Wraps a compiled function, so that the inputs behind only unused outputs get None as their gradient."""
+
     def run(*inputs: Any) -> Sequence[Any]:
         outputs = compiled(*inputs)
         made = {at: each for at, each in enumerate(outputs) if isinstance(each, Tensor) and each.grad_fn is not None}
@@ -40,7 +42,7 @@ def sparing_unused(compiled: Callable[..., Sequence[Any]], behind: list[set[int]
 
 
 def _compiled_node(node: Any) -> Node | None:
-    """An output may be a view of what the graph computed."""
+    """The compiled backward node behind an output, which may be a view of what the graph computed."""
     while node is not None and not _torch.is_compiled_backward(node):
         node = node.next_functions[0][0] if len(node.next_functions) == 1 else None
     return node

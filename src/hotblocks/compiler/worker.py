@@ -42,7 +42,7 @@ _log = logging.getLogger("hotblocks")
 
 
 def other_threads_are_at_work() -> bool:
-    """Only a thread can start another, so a False holds for as long as the caller is busy."""
+    """Whether a build here could disturb a thread. Only a thread starts another, so False lasts through the build."""
     own = {threading.get_ident(), _worker and _worker.timer and _worker.timer.ident}
     return not all(_is_harmless(frame) for thread, frame in sys._current_frames().items() if thread not in own)
 
@@ -59,7 +59,7 @@ def _is_harmless(innermost: FrameType) -> bool:
 
 
 def build_in_child(build: Build, request: GraphRequest, folder: Path) -> dict[str, Any]:
-    """What `build(request, folder)` would do here."""
+    """Runs `build(request, folder)` in the child process, and passes on its warnings and errors."""
     global _worker
     try:
         job = _pickled_job(build, request, folder)
@@ -77,6 +77,8 @@ def build_in_child(build: Build, request: GraphRequest, folder: Path) -> dict[st
 
 
 class _Worker:
+    """The child process, which is stopped when it has been idle for a while."""
+
     def __init__(self) -> None:
         _log.debug("Starting a process to compile in, since other threads are at work.")
         path = os.pathsep.join(each or os.getcwd() for each in sys.path)
@@ -141,6 +143,8 @@ def _pickled_job(build: Build, request: GraphRequest, folder: Path) -> bytes:
     without_values = set(map(id, (*request.block.weights(), *call.tensors)))
 
     class Pickler(cloudpickle.Pickler):
+        """Pickles a job without the values of its weights and inputs."""
+
         def reducer_override(self, value: Any) -> Any:
             if id(value) in without_values:
                 return _tensor_like, (value.dtype, value.device, value.shape, value.stride(), type(value))
@@ -161,7 +165,7 @@ def _pickled_job(build: Build, request: GraphRequest, folder: Path) -> bytes:
 
 
 def _tensor_like(dtype: torch.dtype, device: torch.device, shape: Any, strides: Any, kind: type) -> Tensor:
-    """Tracing reads no values, so all tensors on a device share one piece of memory."""
+    """A tensor with this layout and no values. Tracing reads none, so all on a device share one storage."""
     memory = _memory.setdefault(device, torch.UntypedStorage(0, device=device))
     tensor = torch.empty(0, dtype=dtype, device=device).set_(memory, 0, shape, strides)
     return nn.Parameter(tensor, requires_grad=False) if kind is nn.Parameter else tensor
@@ -171,7 +175,7 @@ _memory: dict[torch.device, torch.UntypedStorage] = {}
 
 
 def _operator(*path: str) -> Any:
-    """A package registers its operators as it is imported, and mostly under its own name."""
+    """Finds an operator, after importing the package that registers it, which mostly has the same name."""
     with contextlib.suppress(ImportError):
         importlib.import_module(path[0])
     found = torch.ops

@@ -24,6 +24,8 @@ _DENOISERS = ("transformer", "unet")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A pipeline's class, its folder, and each of its components that has weights."""
+
     name: str  # the hub id, the folder or the single file
     folder: Path
     commit: str | None  # for a model from the hub
@@ -38,7 +40,7 @@ class Checkpoint:
 
     @property
     def scheduler_settings(self) -> dict[str, Any]:
-        """Those that the denoiser's single file asks for."""
+        """The scheduler's settings that the denoiser's single file asks for."""
         return next((dict(self.models[name].scheduler_settings) for name in _DENOISERS if name in self.models), {})
 
     @property
@@ -50,6 +52,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class _Folder:
+    """A pipeline's folder with its index read, before its weights are opened."""
+
     name: str
     path: Path
     commit: str | None

@@ -51,7 +51,7 @@ def open_controlnet(source: str, checkpoint: Checkpoint, *, headers_only: bool) 
 
 
 def with_controlnets(checkpoint: Checkpoint, nets: Sequence[StoredModel]) -> Checkpoint:
-    """`checkpoint` has its ControlNet pipeline's class already."""
+    """The checkpoint with these ControlNets in it. It must have its ControlNet pipeline's class already."""
     pipeline, accepted = checkpoint.pipeline_class.__name__, accepted_classes(checkpoint.pipeline_class)
     if other := next((net for net in nets if net.model_class.__name__ not in accepted), None):
         raise HotblocksError(f"{pipeline} cannot take a {other.model_class.__name__}. Use a ControlNet for this model.")
@@ -65,7 +65,7 @@ def with_controlnets(checkpoint: Checkpoint, nets: Sequence[StoredModel]) -> Che
 
 
 def accepted_classes(pipeline_class: Any) -> list[str]:
-    """The names in its annotation, which may be a string."""
+    """The ControlNet classes that a pipeline takes, by the names in its annotation, which may be a string."""
     parameter = inspect.signature(pipeline_class.__init__).parameters.get("controlnet")
     return re.findall(r"\w*ControlNet\w*", str(parameter.annotation)) if parameter else []
 

@@ -42,6 +42,8 @@ class BadHeaderError(Exception):
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """One tensor's dtype, shape and place in its file."""
+
     dtype: torch.dtype | None  # None where an element is smaller than a byte
     shape: tuple[int, ...]
     start: int  # in bytes, from the start of the file
@@ -91,6 +93,6 @@ def _entry(name: str, claim: Any, base: int) -> TensorInfo:
 
 
 def _is_bounded(shape: list[int]) -> bool:
-    """An empty tensor takes no bytes, so the file's size does not bound its other dimensions."""
+    """Whether a shape's product fits 64 bits. An empty tensor takes no bytes, so the file's size does not tell."""
     count = 1
     return all((count := count * max(size, 1)) <= _MOST_ELEMENTS for size in shape)

@@ -131,7 +131,7 @@ def _fetch_files(repo: str, folder: Path, names: Iterable[str], headers_only: bo
 
 
 def _remote_header(repo: str, name: str, commit: str) -> Header:
-    """The hub library's own function for this also fetches the first weights, and checks nothing."""
+    """Fetches a file's header. The hub library's own function also fetches the first weights, and checks nothing."""
     url = hub.hf_hub_url(repo, name, revision=commit)
     try:
         return read_header(partial(_read_range, url), hub.get_hf_file_metadata(url).size or 0)
@@ -155,7 +155,7 @@ def _read_range(url: str, offset: int, count: int) -> bytes:
 
 
 def _needed_files(names: Iterable[str], index: Index, repo: str, wanted: Callable[[str], bool]) -> list[str]:
-    """Repositories also hold pickles, other precisions, ONNX exports and single-file copies: often most of the size."""
+    """The files to download. Most of a repository is often pickles, other precisions, exports and copies."""
     by_folder = defaultdict(list)
     for name in names:
         folder, _, rest = name.partition("/") if "/" in name else ("", "", name)

@@ -20,6 +20,8 @@ LOAD_IT_YOURSELF = "If you trust it, load it with diffusers and call hotblocks.o
 
 @dataclass(frozen=True)
 class Index:
+    """The classes that a model_index.json names."""
+
     pipeline_class: Any
     # A class is None where transformers has renamed it: diffusers knows the new name.
     components: dict[str, Any]
@@ -31,7 +33,7 @@ class Index:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read as strictly as diffusers will, so that the error can name the file."""
+    """Reads a config as strictly as diffusers will, so that the error can name the file."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:

@@ -134,6 +134,8 @@ class _Zeros:
 
 @dataclass(frozen=True, eq=False)
 class _Absent:
+    """The source of a weight that was left on the hub. Reading it is an error."""
+
     count: int
     dtype: torch.dtype
     model: str

@@ -48,7 +48,7 @@ def marked_settings(
 
 
 def can_rescale(scheduler_class: Any) -> bool:
-    """Whether it can follow a schedule with zero terminal SNR. Others take the setting, and ignore it."""
+    """Whether a scheduler can follow a schedule with zero terminal SNR. Others take the setting, and ignore it."""
     return "rescale_betas_zero_snr" in inspect.signature(scheduler_class.__init__).parameters
 
 

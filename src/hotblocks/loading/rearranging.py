@@ -46,7 +46,7 @@ def source_of(tensor: Tensor) -> Source:
 
 
 class Unread(TorchFunctionMode):
-    """Within it, copies and joins of streamed tensors are streamed too. Flux's converter would read 7 GB."""
+    """A mode in which copies and joins of streamed tensors stay unread. Flux's converter would read 7 GB."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

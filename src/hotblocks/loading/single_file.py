@@ -48,6 +48,8 @@ _T5 = "text_encoders.t5xxl.transformer."
 
 
 class SingleFile:
+    """An open single-file checkpoint, from which each component's weights can be taken unread."""
+
     def __init__(self, path: Path) -> None:
         if not os.path.isfile(path):
             raise HotblocksError(f"There is no file {path}. Check the path.")
@@ -88,7 +90,7 @@ class SingleFile:
         return str(single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"])
 
     def as_denoiser(self, model_class: Any, folder: Path, fix: str, *, is_guess: bool = False) -> StoredModel:
-        """With what it says of its training. `is_guess` if the configs were inferred from its keys."""
+        """Its denoiser, with what it says of its training. `is_guess` if the configs were inferred from its keys."""
         settings = marked_settings(self.tensors, self._metadata, believes_epsilon=is_guess)
         return replace(self.as_model(model_class, folder, fix), scheduler_settings=settings)
 
@@ -179,7 +181,7 @@ class SingleFile:
 
 
 def _usual_names(names: Iterable[str]) -> list[str]:
-    """As the converters expect them, without what a trainer's wrappers added."""
+    """The names as the converters expect them, without what a trainer's wrappers added."""
     bare = list(map(unwrapped, names))
     if all(name.startswith("module.") for name in bare if "." in name):  # DistributedDataParallel's
         bare = [name.removeprefix("module.") for name in bare]
@@ -193,7 +195,7 @@ def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def _converted(blank: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`from_single_file` does this too, but then reads every weight into memory."""
+    """The tensors under diffusers' names. `from_single_file` does this too, but then reads every weight."""
     names = (base.__name__ for base in type(blank).__mro__)
     known = next((SINGLE_FILE_LOADABLE_CLASSES[name] for name in names if name in SINGLE_FILE_LOADABLE_CLASSES), None)
     if known is None:

@@ -51,7 +51,7 @@ def build(
 
 
 def _drop_tied_copies(model_class: Any, config: Any, tensors: dict[str, StreamedTensor]) -> None:
-    """Some files hold a tied weight twice. The library ties them if they are equal, and reads both whole to see."""
+    """Drops the second copy of a tied weight. transformers would read both whole, to see that they are equal."""
     with torch.device("meta"):
         ties = model_class(copy.deepcopy(config)).all_tied_weights_keys
     for target, source in ties.items():

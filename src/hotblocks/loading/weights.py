@@ -22,12 +22,16 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wr
 
 @dataclass(frozen=True)
 class Weights:
+    """The names of the files that hold one component's weights."""
+
     variant: str | None
     files: tuple[str, ...]  # one file, or shards and their index
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One safetensors file, and its header."""
+
     file: WeightFile | None  # None if it was left on the hub
     header: Header
     # For weights that a converter renamed or rearranged. The header then gives only their shapes.
@@ -63,7 +67,7 @@ def open_weights(folder: Path, weights: Weights, model_class: Any, on_hub: Mappi
 
 
 def _shard_names(folder: Path, weights: Weights, model_class: Any) -> list[str]:
-    """A folder may hold several sets. Each library has its own file name, and its own order of preference."""
+    """The files to read, of several sets. Each library has its own file name, and its own order of preference."""
     is_from_transformers = issubclass(model_class, transformers.PreTrainedModel)
     names = [name for name in weights.files if name.startswith("model") == is_from_transformers] or weights.files
     single = next((name for name in names if name.endswith(".safetensors") and "-of-" not in name), None)

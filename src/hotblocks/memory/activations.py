@@ -29,7 +29,7 @@ _GPU_OVERHEAD = 3 * 2**28
 
 @dataclass(frozen=True)
 class Picture:
-    """What is going to be made, as far as that is known."""
+    """The size of what is going to be generated, as far as that is known."""
 
     height: int | None = None
     width: int | None = None
@@ -70,13 +70,13 @@ def decoding_picture_bytes(vae: Any, picture: Picture, dtype: torch.dtype) -> in
 
 
 def decoding_bytes(vae: Any, pixels: int, dtype: torch.dtype, *, is_video: bool) -> int:
-    """For decoding so many pixels of a picture, or of each frame, in one piece."""
+    """The memory needed to decode so many pixels of a picture, or of each frame, without tiling."""
     layers = getattr(vae, "decoder", vae).modules()
     channels = [layer.in_channels for layer in layers if isinstance(layer, nn.Conv2d | nn.Conv3d)] or [0]
     return _TENSORS_IN_A_DECODER * pixels * (_FRAMES_A_TOKEN if is_video else 1) * channels[-1] * dtype.itemsize
 
 
 def pixels_a_latent(vae: Any) -> int:
-    """Along one side."""
+    """How many pixels one latent covers along each side."""
     stages = len(getattr(vae.config, "block_out_channels", None) or range(4))
     return getattr(vae, "spatial_compression_ratio", None) or 2 ** (stages - 1)

@@ -23,12 +23,14 @@ from hotblocks.memory.units import StreamedUnit
 
 @dataclass
 class _Arrival:
+    """A unit that is in the arena or on its way, and the sources that it was read from."""
+
     sources: Sequence[Source]
     transfer: Future[Mark] | None  # None once it has been waited for
 
 
 class Arena:
-    """Its caller runs one unit at a time."""
+    """Fetches units into the buffer as the schedule says, and runs work on them. One unit runs at a time."""
 
     def __init__(self, plan: Plan, units: Mapping[UnitKey, StreamedUnit], prefetcher: Prefetcher) -> None:
         self.units, self._prefetcher = units, prefetcher
@@ -59,7 +61,7 @@ class Arena:
         return self._owned(result)
 
     def keep_uncounted_writes(self, key: UnitKey) -> None:
-        """While the unit runs."""
+        """Keeps writes to a unit's weights that torch did not count. Call it while the unit runs."""
         unit = self.units[key]
         unit.keep_uncounted_writes(self._part(self._schedule.offsets[key], unit), self._arrivals[key].sources)
 
@@ -113,7 +115,7 @@ class Arena:
             return self._buffer[offset : offset + unit.size]
 
     def _owned(self, result: Any) -> Any:
-        """A layer may return a view of its weights, as a table of positions does."""
+        """The result, with a copy of anything in the arena. A table of positions returns a view of its weights."""
         assert self._buffer is not None
         start = self._buffer.data_ptr()
 

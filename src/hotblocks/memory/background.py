@@ -1,4 +1,7 @@
-"""Work on other threads. An executor's lasting threads would not survive a fork, or the end of the main thread."""
+"""Background threads for reading weights.
+
+A pool's lasting threads would not survive a fork, or the main thread's end.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ class SerialQueue:
 
 
 def share_out(jobs: Sequence[Callable[[], Any]], threads: int) -> None:
-    """Do them all, on this thread and `threads` - 1 others."""
+    """Runs all the jobs, on this thread and `threads` - 1 others."""
     waiting = deque(jobs)
 
     def work() -> None:

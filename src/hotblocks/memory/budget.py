@@ -1,4 +1,4 @@
-"""From what the user asked for, and the models as they are, to a plan."""
+"""Turns the `memory` option and the models as they are into a plan."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _MOST_FOR_DECODING = 0.35
 
 @dataclass(frozen=True)
 class Budget:
+    """The user's memory limit, and what else has to fit beside the weights."""
+
     memory: MemoryLimit
     picture: Picture
     set_aside: int = 0  # for weights that are not among the components
@@ -41,7 +43,7 @@ class Budget:
         dtype: torch.dtype | None = None,
         replaced: Mapping[int, tuple[int, ...]] | None = None,
     ) -> Plan:
-        """For the components as they will be on `device`, in `dtype`. It changes and reads no weight.
+        """A plan for the components as they will be on `device`, in `dtype`. No weight is changed or read.
 
         `replaced` gives, by the `id` of each weight that is to be quantised, the bytes of the tensors that replace it.
         """
@@ -72,7 +74,7 @@ class Budget:
     def _automatic(
         self, components: Mapping[str, nn.Module], sizes: list[Sizes], device: torch.device, dtype: torch.dtype | None
     ) -> int:
-        """The reserve is an estimate, so it gives way where the model could not run at all otherwise."""
+        """The budget for "auto": free memory less a reserve for activations, which gives way if nothing else fits."""
         room, least = _room_for_weights(components, device) + self.set_aside, smallest_budget(sizes)
         if room < least:
             raise HotblocksError(

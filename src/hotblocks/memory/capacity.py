@@ -19,7 +19,7 @@ _LEAST_HOST_BYTES_LEFT = 2 * 2**30
 
 
 def free_and_total(device: torch.device) -> tuple[int, int]:
-    """Free is what a large allocation could get."""
+    """A device's free and total bytes. Only what a large allocation could get counts as free."""
     if device.type == "cuda":
         # What torch keeps after this is in CUDA graphs' pools, or in gaps between live tensors.
         torch.cuda.empty_cache()
@@ -32,7 +32,7 @@ def free_and_total(device: torch.device) -> tuple[int, int]:
 
 
 def free_for(needed: int, device: torch.device) -> int:
-    """What is free. Where `needed` fits beside torch's cache, that is left alone, and not counted."""
+    """A device's free bytes. If `needed` fits beside torch's cache, the cache is neither emptied nor counted."""
     if device.type == "cuda" and (free := _unreserved_and_total(device)[0]) >= needed:
         return free
     return free_and_total(device)[0]

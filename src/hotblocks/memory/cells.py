@@ -21,7 +21,10 @@ _LOCK = threading.RLock()
 
 
 class Cell:
-    """A write gives it another source. While it shares memory with other code, that memory has the true values."""
+    """Holds a streamed weight's values, as a source that each write replaces.
+
+    While the weight shares memory with other code, that memory has the true values.
+    """
 
     def __init__(self, source: Source, refuse_write: Callable[[], NoReturn] | None = None) -> None:
         self.source, self.refuse_write = source, refuse_write
@@ -30,7 +33,7 @@ class Cell:
 
     @classmethod
     def sharing(cls, memory: Tensor, device: torch.device, *, is_borrowed: bool) -> Cell:
-        """One for the values of a flat tensor that others can go on writing to."""
+        """A cell for the values of a flat tensor that other code can go on writing to."""
         settle_all()
         cell = cls(_kept_apart(memory, device))
         cell._share(Shared(memory, is_borrowed=is_borrowed), device)
@@ -55,7 +58,7 @@ class Cell:
         return sources.read(self.source).to(device) if shared is None else shared.memory.to(device, copy=True)
 
     def write(self, values: Tensor, device: torch.device) -> None:
-        """`values` are flat, and nobody else's."""
+        """Replaces the values. `values` must be flat, and held by nobody else."""
         with _LOCK:
             if (shared := self.shared) is None:
                 self.source = spill.keep(values, device)
@@ -74,7 +77,7 @@ class Cell:
             return memory
 
     def move_in(self, device: torch.device, upload: Upload) -> Tensor:
-        """Flat memory for a plain weight. The views that people have taken go on reading and writing it."""
+        """Flat memory for a plain weight to replace this one. Views that were taken earlier go on sharing it."""
         with _LOCK:
             if self.shared is not None:
                 memory = self.shared.memory.to(device)
@@ -105,7 +108,10 @@ def settle_all() -> None:
 
 
 def _take_back(reference: weakref.ref[Cell]) -> None:
-    """A collection can run this at any point, so it neither waits nor writes a file. `current` does what it leaves."""
+    """Ends a loan that was never written to.
+
+    The garbage collector can run this at any point, so it neither waits nor writes a file. `current` does the rest.
+    """
     if (cell := reference()) is not None and _LOCK.acquire(blocking=False):
         try:
             shared = cell.shared

@@ -1,4 +1,4 @@
-"""The place `weights` of a chain."""
+"""The gate, which fills the place `weights` of a chain."""
 
 from __future__ import annotations
 
@@ -80,12 +80,16 @@ class Gate:
         return result
 
     def _may_have_kept_weights(self, call: ForwardCall) -> bool:
-        """An executor that has tried to compile may hold some itself. With a hook inside, it does not try."""
+        """Whether the call's own code may have kept a weight.
+
+        An executor that tried to compile may hold some itself, so its block counts only with a hook inside, when it
+        does not try.
+        """
         inside = list(self.module.modules())[1:]
         return not _is_compiled(call) or any(any(_torch.hook_tables(layer)) for layer in inside)
 
     def _may_have_written_unseen(self, call: ForwardCall) -> bool:
-        """Graphs and the libraries' own layers do not write through `.data`. Other code that runs eager might."""
+        """Whether foreign code ran eager, and so could write through `.data`. Graphs and library layers do not."""
         if call.chain.executor and not call.chain.executor.has_run_eager():
             return False
         return any(_torch.global_hook_tables()) or any(map(self._brings_other_code, self.module.modules()))

@@ -71,7 +71,7 @@ def has_streamed_weights(model: nn.Module) -> bool:
 
 
 def _refuse_if_held(model: nn.Module, weight: Tensor, *, is_borrowed: bool) -> None:
-    """A streamed weight is dense, so it cannot share memory that has gaps."""
+    """Refuses a weight with gaps whose memory something else holds, since a streamed weight is dense."""
     own = {id(other) for _, _, other in entries(model) if _shares_storage(other, weight)}
     if is_borrowed or sharing.holders(weight) > len(own):
         raise HotblocksError(
@@ -87,7 +87,7 @@ def _shares_storage(one: Tensor, other: Tensor) -> bool:
 
 
 def _convert(model: nn.Module, make: Callable[[Tensor], Tensor | None]) -> None:
-    """Each weight becomes what `make` returns, if anything. A failure changes nothing."""
+    """Turns each weight, in place, into what `make` returns for it, if anything. A failure changes nothing."""
     with torch.inference_mode(False), torch.no_grad():
         distinct = {id(weight): weight for _, _, weight in entries(model)}.values()
         made = [(old, like(old, new)) for old in distinct if (new := make(old)) is not None]

@@ -35,6 +35,8 @@ class Host(Protocol):
 
 
 class Pager:
+    """Carries out a plan: moves weights out, puts a gate before each streamed unit, and runs units in the arena."""
+
     def __init__(self, budget: Budget, fit_to_plan: Callable[..., Host]) -> None:
         """`fit_to_plan(model, cut=...)` gives a component the executors that suit a new plan."""
         self.budget, self._fit_to_plan = budget, fit_to_plan
@@ -63,7 +65,7 @@ class Pager:
     # Planning
 
     def start(self, components: dict[str, nn.Module], plan: Plan) -> None:
-        """The components have their states, and those in the plan are on its device."""
+        """Carries out the first plan. The components must have their states, and be on the plan's device."""
         self._components.update(components)
         self._arrange(plan)
 
@@ -72,12 +74,13 @@ class Pager:
         return names[0] if names and len(self._components) > 1 else None
 
     def rejoin(self, name: str, model: nn.Module) -> None:
-        """It has been given other options, and stays in the pipeline's budget."""
+        """Plans again for a component that was given other options, and that stays in the pipeline's budget."""
         with self.lock:
             self._components[name] = model
             self._replan()
 
     def leave(self, model: nn.Module) -> None:
+        """Takes a component out of the budget."""
         with self.lock:
             self.release()
             self._components = WeakValueDictionary({n: m for n, m in self._components.items() if m is not model})
@@ -92,7 +95,7 @@ class Pager:
                 self._arena.release()
 
     def replan_if_changed(self, gate: Gate) -> bool:
-        """After a LoRA, `.to()` or new layers. Values that were written need no new plan."""
+        """Plans again after a LoRA, `.to()` or new layers, and says whether it did. New values need no new plan."""
         if (model := gate.model()) is None:
             return False
         self._components.setdefault(gate.name, model)
@@ -144,7 +147,7 @@ class Pager:
         self._states = {name: _state(model) for name, model in self._components.items()}
 
     def _make_units(self, paged: dict[str, nn.Module], device: torch.device) -> dict[UnitKey, StreamedUnit]:
-        """Those that have not changed are used again, since their weights may be pinned already."""
+        """A plan's units. Those that have not changed are used again, since their weights may be pinned already."""
         old = self._arena.units.values() if self._arena else ()
         intact = {(*unit.modules, *map(id, unit.weights)): unit for unit in old if unit.is_intact()}
         return {
@@ -184,7 +187,7 @@ class Pager:
             self._arena.keep_uncounted_writes(key)
 
     def _lend(self, cells: Collection[Cell], operation: streamed.Operation) -> Any:
-        """For a model that uses a block's layer from outside the block, as DiT does."""
+        """Runs an operation on weights in the arena, for a model that uses a block's layer outside it, as DiT does."""
         with self.lock:
             arena = self._arena
             if self.running is not None or arena is None or (key := arena.owner_of(cells)) is None:
@@ -208,6 +211,7 @@ class Pager:
 
     @contextmanager
     def model_call(self, name: str) -> Iterator[None]:
+        """Surrounds one call of a component that streams, and counts the bytes that the call moves."""
         for module in self._mergeable.get(name, ()):
             # peft would do this inside the layer's call, through `.data`, where the write would be to a slot.
             if module.merged and module.disable_adapters:
@@ -231,7 +235,7 @@ class Pager:
     # Accounts
 
     def outgrown(self) -> str | None:
-        """Only a model that streams has gates, and so can make a new plan by itself."""
+        """A warning if a resident model has outgrown its budget. With no gates, it cannot plan again by itself."""
         plan = self.plan
         if plan is None or plan.streams or plan.budget is None or self.budget.memory.is_auto:
             return None

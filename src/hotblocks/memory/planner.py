@@ -1,4 +1,4 @@
-"""From sizes and a budget to a plan."""
+"""Chooses which units stay on the device and which stream, given their sizes and a budget."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ def _largest_unit(components: Sequence[Sizes]) -> int:
 
 
 def _by_phase(components: Sequence[Sizes]) -> list[list[Sizes]]:
-    """Those that run together. The denoiser comes last in a step, and is the largest."""
+    """The components, in sets that run together. The denoiser comes last in a step, and is the largest."""
     together = sorted((sizes for sizes in components if sizes.every_step), key=lambda sizes: sizes.total)
     return [members for members in (together, *([sizes] for sizes in components if not sizes.every_step)) if members]
 
 
 def _choose_paged(components: Sequence[Sizes], budget: int) -> list[Sizes]:
-    """Leave components out of the arena while the rest still have a whole ring: first the denoiser, then the small."""
+    """The components that use the arena. The denoiser, then the small ones, stay resident while a ring still fits."""
     paged = [sizes for sizes in components if sizes.units]
     for members in sorted(_by_phase(paged), key=lambda members: (not members[0].every_step, members[0].total)):
         rest = [sizes for sizes in paged if sizes not in members]
@@ -60,6 +60,7 @@ def _choose_paged(components: Sequence[Sizes], budget: int) -> list[Sizes]:
 
 
 def _fit(members: Sequence[Sizes], room: int) -> Phase:
+    """The phase that keeps the most bytes within `room`, with two slots if they fit and else one."""
     sizes, blocks = _units(members)
     if sum(sizes.values()) <= room:
         return _phase(members, sizes, slots=0, bytes_ahead=_SLOTS * max(sizes.values()))
@@ -78,14 +79,17 @@ def _fit(members: Sequence[Sizes], room: int) -> Phase:
 
 
 def _fill(sizes: Mapping[UnitKey, int], blocks: Sequence[UnitKey], kept: Sequence[UnitKey], spare: int) -> set[UnitKey]:
-    """Small layers first: one in a slot keeps a block out, and computes for too short a time to hide that."""
+    """The units to keep in `spare` bytes.
+
+    Small layers come first: one in a slot would keep a block out, and computes too briefly to hide that.
+    """
     chosen = set(kept)
     largest_block = max((sizes[key] for key in blocks), default=0)
     for key in sorted(sizes.keys() - chosen - set(blocks), key=lambda key: (sizes[key], key)):
         if sizes[key] <= min(spare, largest_block):
             chosen.add(key)
             spare -= sizes[key]
-    # Kept blocks are spread evenly by bytes, so that the link is busy throughout a step.
+    # Kept blocks are spread evenly by bytes, so that transfers go on throughout a step.
     others = [key for key in sizes if key not in chosen]
     total, credit, share = sum(sizes[key] for key in others), 0, 0
     for size in sorted((sizes[key] for key in others), reverse=True):
@@ -104,6 +108,7 @@ def _fill(sizes: Mapping[UnitKey, int], blocks: Sequence[UnitKey], kept: Sequenc
 
 
 def _as_told(members: Sequence[Sizes], manuals: Mapping[str, Manual]) -> Phase:
+    """The phase that the components' `Manual`s ask for."""
     sizes, _ = _units(members)
     kept = {key for component in members for key in _keep_in_runs(component, manuals[component.name])}
     manual = manuals[members[-1].name]
@@ -115,7 +120,7 @@ def _as_told(members: Sequence[Sizes], manuals: Mapping[str, Manual]) -> Phase:
 
 
 def _keep_in_runs(component: Sizes, manual: Manual) -> list[UnitKey]:
-    """Grow the runs a block at a time, in turn. What bytes are left go to the other layers."""
+    """The units that a `Manual` keeps. Its runs grow a block at a time, in turn, and other layers get the rest."""
     blocks, runs = component.blocks, max(min(manual.runs, len(component.blocks)), 1)
     bounds = [run * len(blocks) // runs for run in range(runs + 1)]
     turns = sorted((at - bounds[run], run, blocks[at]) for run in range(runs) for at in range(*bounds[run : run + 2]))

@@ -12,7 +12,7 @@ UnitKey = tuple[str, int]  # a component's name, and the index of one of its uni
 
 @dataclass(frozen=True)
 class Sizes:
-    """One component's weights in bytes. A unit is what moves in one transfer: a block, or a layer between blocks."""
+    """The bytes of one component's weights, in all and for each unit."""
 
     name: str
     every_step: bool  # Denoisers and ControlNets take turns within a step, so they share the budget.
@@ -50,7 +50,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
-    """Components that are in no phase are resident. Phases take turns in one arena."""
+    """Where each component's weights live. Phases take turns in one arena, and a component in no phase is resident."""
 
     device: str
     budget: int | None

@@ -26,7 +26,7 @@ _MOST_READERS = 4
 
 
 class Prefetcher:
-    """For a CPU: threads read from the files straight into the arena."""
+    """Fetches units for a CPU: threads read from the files straight into the arena."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -34,7 +34,7 @@ class Prefetcher:
         self._waited = 0.0
 
     def serve(self, units: Collection[StreamedUnit]) -> None:
-        """From now on, these are all the units that it will be asked for."""
+        """Names all the units that will be asked for from now on."""
 
     def finish(self) -> None:
         """Return once no transfer holds on to its target."""
@@ -49,14 +49,14 @@ class Prefetcher:
         return torch.frombuffer(pages, dtype=torch.uint8)
 
     def begin(self) -> None:
-        """A unit is about to run."""
+        """Notes that a unit is about to run."""
 
     def start(self, unit: StreamedUnit, sources: Sequence[Source], target: Tensor) -> Future[Mark]:
-        """The caller has run, or queued, all the work that reads what `target` holds now."""
+        """Starts a transfer. The caller must have run, or queued, all work that reads what `target` holds now."""
         return self._worker.submit(partial(_read, unit, sources, target))
 
     def wait(self, transfer: Future[Mark]) -> None:
-        """Work that the caller does from now on sees the transfer's result."""
+        """Makes the caller's later work see the transfer's result."""
         started = time.perf_counter()
         transfer.result()
         self._waited += time.perf_counter() - started
@@ -67,13 +67,15 @@ class Prefetcher:
 
 @dataclass
 class _Pinned:
+    """A host buffer, the sources that it was filled from, and the latest copy out of it."""
+
     buffer: Tensor
     sources: Sequence[Source] = ()
     last_copy: Mark | None = None
 
 
 class DevicePrefetcher(Prefetcher):
-    """For a GPU. A unit is pinned at its first transfer; once the host is short, the rest come from their sources."""
+    """Fetches units for a GPU. Each is pinned at its first transfer, until host memory runs short."""
 
     def __init__(self, device: torch.device, note: Callable[[str], None]) -> None:
         super().__init__(device)
@@ -144,7 +146,7 @@ class DevicePrefetcher(Prefetcher):
         return pinned
 
     def _stage(self, unit: StreamedUnit, sources: Sequence[Source]) -> _Pinned:
-        """Two buffers take turns: one is read into while the other is copied from."""
+        """Reads a unit into one of two buffers, which take turns: one is filled while the other is copied from."""
         self._take_stages()
         stage = self._stages[next(self._turns) % len(self._stages)]
         if stage.last_copy is not None:
@@ -170,7 +172,7 @@ def open_prefetcher(device: torch.device, note: Callable[[str], None]) -> Prefet
 
 
 def _read(unit: StreamedUnit, sources: Sequence[Source], buffer: Tensor) -> None:
-    """One reader would hold up one of the computing threads, and the others would all wait for that one."""
+    """Reads a unit on several threads. A lone reader would hold up one computing thread, and so all of them."""
     reads = [
         partial(source.read_into, part[start : start + length], start)
         for source, part in unit.parts(buffer, sources)

@@ -9,12 +9,14 @@ from hotblocks.memory.plans import Phase, UnitKey
 
 
 class Load(NamedTuple):
+    """One copy to start: a unit, and its offset in the arena."""
+
     unit: UnitKey
     offset: int
 
 
 class Schedule:
-    """Units run one at a time, in any order. It expects each to be followed by whichever followed it last time."""
+    """Chooses what to fetch ahead, expecting each unit to be followed by whichever followed it last time."""
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         self._phases = {unit: phase for phase in phases for unit in phase.sizes}
@@ -27,7 +29,7 @@ class Schedule:
         self._unused: set[UnitKey] = set()  # those of them that have not run since they were fetched
 
     def enter(self, unit: UnitKey) -> list[Load]:
-        """`unit` is about to run, and all before it have. Returns the copies to start, in order; none disturbs it."""
+        """The copies to start, in order, now that `unit` is about to run. None of them overwrites `unit`."""
         phase, last = self._phases[unit], self._last
         if last is not None and last != unit:
             if self._phases[last] is phase:
@@ -52,7 +54,7 @@ class Schedule:
         return loads
 
     def forget(self, unit: UnitKey) -> None:
-        """Its copy in the arena is out of date."""
+        """Marks a unit's copy in the arena as out of date."""
         self.offsets.pop(unit, None)
 
     def _expected_after(self, unit: UnitKey) -> Iterator[UnitKey]:

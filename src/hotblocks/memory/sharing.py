@@ -38,7 +38,7 @@ def private_file_mappings() -> list[range]:
 
 
 def borrowers(weights: Iterable[Tensor]) -> set[int]:
-    """By `id`, those on memory that is neither torch's nor a file's. Nothing tells when its owner lets go of it."""
+    """The ids of weights on memory that is neither torch's nor a file's. Nothing tells when its owner lets go."""
     plain = (each for each in weights if type(each) in (Tensor, torch.nn.Parameter) and each.layout == torch.strided)
     fixed = [each for each in plain if each.is_cpu and each.numel() and not each.untyped_storage().resizable()]
     if not fixed or not (mappings := private_file_mappings()):  # Without those, every checkpoint would seem so.
@@ -56,10 +56,10 @@ def borrowers(weights: Iterable[Tensor]) -> set[int]:
 
 
 class Shared:
-    """Keeping it costs no memory for as long as someone else holds it too."""
+    """A weight's memory that other code holds too, with its last checksum. Keeping it costs nothing meanwhile."""
 
     def __init__(self, memory: Tensor, *, is_known: bool = True, is_borrowed: bool = False) -> None:
-        """Unless `is_known`, it counts as written to already, which saves reading it now."""
+        """Unless `is_known`, the memory counts as written to already, which saves reading it now."""
         self.memory, self._is_borrowed = _torch.alias(memory), is_borrowed
         self._start, self._end = byte_range(memory)
         self.seen = checksum(memory) if is_known else None
@@ -67,7 +67,7 @@ class Shared:
         self._neighbours.add(self)
 
     def is_held(self) -> bool:
-        """Weights that lie side by side in one storage do not hold each other."""
+        """Whether other code can still reach the memory. Weights side by side in one storage do not count."""
         if self._is_borrowed or holders(self.memory) > len(self._neighbours):
             return True
         return any(other is not self and self._overlaps(other) for other in self._neighbours)
@@ -83,7 +83,7 @@ _ON_STORAGE: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Sha
 
 
 class Lent(Shared):
-    """A copy that was read for someone. They get it as a storage of its own, whose end can be waited for."""
+    """A copy of a weight that was read for other code, and lent as a storage whose end can be noticed."""
 
     def __init__(self, memory: Tensor) -> None:
         super().__init__(memory)

@@ -18,6 +18,8 @@ _CHUNK = 2**21
 
 
 class Source(Protocol):
+    """The values of one weight, flat and off the device."""
+
     @property
     def count(self) -> int: ...
 
@@ -33,7 +35,7 @@ def bytes_of(flat: Tensor) -> memoryview:
 
 
 class OpenFile:
-    """Read, not mapped: a mapped file's pages count as memory, and its truncation kills the process."""
+    """A file that is read and never mapped: mapped pages count as memory, and truncation would kill the process."""
 
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name = name
@@ -83,6 +85,8 @@ class WeightFile(OpenFile):
 
 @dataclass(frozen=True, eq=False)
 class FileSource:
+    """A weight's values in a file."""
+
     file: OpenFile
     offset: int
     count: int
@@ -95,6 +99,8 @@ class FileSource:
 
 @dataclass(eq=False)
 class MemorySource:
+    """A weight's values in host memory."""
+
     values: Tensor  # may be exchanged for an equal tensor, as when it is pinned
 
     @property
@@ -111,6 +117,8 @@ class MemorySource:
 
 @dataclass(frozen=True, eq=False)
 class Converted:
+    """Another source's values, cast to `dtype` as they are read."""
+
     original: Source
     dtype: torch.dtype
 

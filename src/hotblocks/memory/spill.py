@@ -22,7 +22,7 @@ _FIX = "Free some space there, set HOTBLOCKS_CACHE to a folder on another disk, 
 
 
 class _SpillFile(OpenFile):
-    """It has no name, so nobody else can open it, and it goes with its last weight, or with the process."""
+    """A temporary file of weights. It has no name, so it is private, and goes with its last weight or the process."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -33,7 +33,7 @@ _OWN_ATTRIBUTES = ("cell", "on_move", "_lent", "_is_param")
 
 
 class StreamedTensor(Tensor):
-    """Has its weight's shape, dtype and device, and no memory.
+    """A weight that is off the device: it has the weight's shape, dtype and device, and no memory.
 
     An operation on it reads the values for just that operation, and a write is kept, even through a view or numpy.
     So all that people do to a model's weights stays right. Blocks do not take this slow way: see `StreamedUnit`.
@@ -58,7 +58,7 @@ class StreamedTensor(Tensor):
     def holding(
         cls, tensor: Tensor, device: torch.device, *, shares: bool = False, is_borrowed: bool = False
     ) -> StreamedTensor:
-        """One with the values and strides of another tensor, for a model that computes on `device`.
+        """A StreamedTensor with the values and strides of another tensor, for a model that computes on `device`.
 
         If it `shares`, it stays one with that tensor's memory for as long as anything else holds that: for good, if
         that `is_borrowed`.
@@ -176,7 +176,7 @@ class StreamedTensor(Tensor):
         return self._within(self.cell.lend(self.device))
 
     def _kept_memory(self) -> Tensor:
-        """For as long as this view lives, since an address holds nothing."""
+        """The values on the host, kept for as long as this view lives, since an address alone keeps nothing."""
         self._lent = self._memory()
         return self._lent
 
@@ -189,7 +189,7 @@ class StreamedTensor(Tensor):
 
 
 class _ReadOnlyStorage:
-    """Tells what saving asks of a storage. torch has none that refuses writes, and takes this for no storage."""
+    """A stand-in for a storage, which answers what saving asks and refuses writes. torch has no such storage."""
 
     _READS = frozenset({"data_ptr", "nbytes", "size", "element_size", "device", "is_cuda", "tolist", "clone"})
 
@@ -229,7 +229,7 @@ def _run_on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def has_gaps(tensor: Tensor) -> bool:
-    """Or repeats, as after `expand`."""
+    """Whether its elements leave gaps in memory, or repeat, as after `expand`."""
     return not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride()
 
 

@@ -23,13 +23,13 @@ class Streams(Protocol):
     """A device's compute stream and one copy stream. Only `host_waits` and `pin` keep the caller waiting."""
 
     def pin(self, count: int) -> Tensor:
-        """Host bytes that the device can read by itself. Raises MemoryError."""
+        """Allocates host bytes that the device can read by itself. Raises MemoryError."""
 
     def allocate(self, count: int) -> Tensor:
-        """Device bytes that both streams will use."""
+        """Allocates device bytes that both streams will use."""
 
     def copy(self, target: Tensor, pinned: Tensor) -> Mark:
-        """Where pinning was refused, pageable memory will do, and keeps the caller waiting."""
+        """Queues a copy to the device. Pageable memory will do as its source, but keeps the caller waiting."""
 
     def mark_compute(self) -> Mark: ...
 
@@ -40,10 +40,12 @@ class Streams(Protocol):
     def host_waits(self, mark: Mark) -> None: ...
 
     def seconds_between(self, first: Mark, last: Mark) -> float | None:
-        """Of two marks of the compute stream. None until the device has passed them."""
+        """The time between two marks of the compute stream, or None until the device has passed them."""
 
 
 class CudaStreams:
+    """`Streams` for a CUDA device."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._copies = _copy_stream(device)
@@ -93,12 +95,12 @@ class CudaStreams:
 
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch deals streams from a small pool for each priority, and this must never be the one that captures graphs."""
+    """The stream for copies. Its priority keeps it apart from the streams that capture graphs."""
     return torch.cuda.Stream(device, priority=-1)
 
 
 def _unpin(copies: torch.cuda.Stream, address: int, pages: mmap.mmap) -> None:
-    """`pages` is passed so that it stays mapped until now."""
+    """Unpins host memory once its copies are done. `pages` is passed so that it stays mapped until then."""
     if torch.cuda.is_current_stream_capturing():  # The collector can strike then, and waiting would spoil the capture.
         threading.Thread(target=_unpin, args=(copies, address, pages)).start()
         return
@@ -108,7 +110,7 @@ def _unpin(copies: torch.cuda.Stream, address: int, pages: mmap.mmap) -> None:
 
 
 def _clear_cuda_error(device: torch.device) -> None:
-    """CUDA keeps a failure for the thread's next kernel launch to report."""
+    """Consumes the failure that CUDA would otherwise report at this thread's next kernel launch."""
     with contextlib.suppress(RuntimeError):
         torch.ones(1, device=device)
 

@@ -18,13 +18,15 @@ _SMALLEST_TILE = 8  # in latents
 
 
 class Notes(Protocol):
+    """Where tiling reports what it did."""
+
     def note(self, message: str) -> None: ...
 
     def notify(self, message: str) -> None: ...
 
 
 class _Decode:
-    """Decides at each call, since only then are the size of the picture and the free memory known."""
+    """Stands in for a VAE's `decode`, and chooses at each call, by free memory, whether to slice or tile."""
 
     def __init__(self, vae: Any, notes: Notes) -> None:
         self._vae, self._notes = vae, notes
@@ -69,7 +71,7 @@ class _Decode:
 
 
 def _tile_sizes(vae: Any, most_pixels: int, scale: int) -> dict[str, int]:
-    """Its own, halved until one fits. By default a tile can be as large as the model's usual picture."""
+    """The VAE's tile sizes, halved until a tile fits. By default one can be as large as a whole picture."""
     sizes = {name: size for name, size in vars(vae).items() if _TILE_SIZE.fullmatch(name) and type(size) is int}
     while sizes and max(sizes.values()) ** 2 > most_pixels:
         in_latents = [size if "latent" in name else size / scale for name, size in sizes.items()]

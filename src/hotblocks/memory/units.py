@@ -1,4 +1,4 @@
-"""A unit: the weights of one block or layer, laid out in one flat buffer so that they move in one transfer."""
+"""Lays out each unit's weights in one flat buffer, so that they move in one transfer."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _CHECKSUMS: WeakKeyDictionary[Source, bytes] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class UnitWeights:
-    """Parameters that move together, and the modules that run on them: several where all their weights are tied."""
+    """A unit's movable parameters and the module that runs on them. Units with all weights tied count as one."""
 
     modules: list[nn.Module]
     weights: list[nn.Parameter]
@@ -47,7 +47,10 @@ def find_unit_weights(model: nn.Module) -> list[UnitWeights]:
 def measure(
     name: str, model: nn.Module, device: torch.device, changing: dict[int, tuple[int, ...]], *, every_step: bool
 ) -> Sizes:
-    """`changing` has, by `id`, the weights that are about to be cast or quantised: the bytes of what each becomes."""
+    """A component's sizes, for the planner.
+
+    `changing` has, by `id`, each weight that is about to be cast or quantised, with the bytes of what it becomes.
+    """
 
     def sizes(weights: Iterable[Tensor]) -> list[int]:
         return [size for weight in weights for size in changing.get(id(weight), (weight.numel() * weight.itemsize,))]
@@ -65,18 +68,18 @@ def measure(
 
 
 def _can_move(weight: Tensor) -> bool:
-    """Subclasses, as other libraries' quantised weights are, keep their values in ways that only they know."""
+    """Whether a weight can stream. A subclass, such as another library's quantised weight, hides its values."""
     is_known = type(weight) in (nn.Parameter, StreamedTensor)
     return is_known and weight.layout == torch.strided and weight.numel() > 0
 
 
 def _aligned(count: int, device: torch.device) -> int:
-    """As torch's allocators align. Libraries pick kernels by alignment, and another kernel rounds differently."""
+    """Rounds up as torch's allocators do. Libraries pick kernels by alignment, and kernels round differently."""
     return count + -count % (64 if device.type == "cpu" else 256)
 
 
 class StreamedUnit:
-    """While one of its modules runs, it holds views of the arena. At all other times it holds StreamedTensors."""
+    """Swaps a unit's weights: its modules hold views of the arena while they run, and StreamedTensors otherwise."""
 
     def __init__(self, unit: UnitWeights, device: torch.device) -> None:
         self.weights: list[Any] = unit.weights
@@ -100,7 +103,7 @@ class StreamedUnit:
         return in_place and self._current_layouts() == self._layouts
 
     def sources(self) -> list[Source]:
-        """Sources compare by identity, so the list is equal to an earlier one until a weight is written to."""
+        """The weights' sources. These compare by identity, so the list changes only when a weight is written to."""
         return [weight.cell.current() for weight in self.weights]
 
     def parts(self, buffer: Tensor, sources: Sequence[Source]) -> Iterator[tuple[Source, Tensor]]:
@@ -110,6 +113,7 @@ class StreamedUnit:
 
     @contextmanager
     def held_in(self, buffer: Tensor) -> Iterator[None]:
+        """Has the modules hold views of `buffer` as their weights, and keeps any write that torch counted."""
         views = self._views_of(buffer)
         for view, weight in zip(views, self.weights, strict=True):
             view.requires_grad = weight.requires_grad  # matmul picks its kernel by this, even with gradients off
@@ -128,7 +132,7 @@ class StreamedUnit:
         return {weight.cell: flat(view) for weight, view in views}
 
     def keep_uncounted_writes(self, buffer: Tensor, sources: Sequence[Source]) -> None:
-        """Those through `.data` or numpy, to what was fetched from `sources`. Finding them takes reading it all."""
+        """Keeps writes through `.data` or numpy, found by comparing each weight in `buffer` with its source."""
         for weight, view, source in zip(self.weights, self._views_of(buffer), sources, strict=True):
             if source not in _CHECKSUMS:
                 _CHECKSUMS[source] = checksum(read(source))
@@ -136,7 +140,7 @@ class StreamedUnit:
                 weight.cell.write(flat(view).clone(), view.device)
 
     def release_kept_views(self) -> bool:
-        """A Parameter that a call has kept becomes the streamed weight. False if it has kept a view, which cannot."""
+        """Turns each Parameter that a call has kept into the streamed weight. False if the call kept a view."""
         is_clean = True
         for address, views in list(self._views.items()):
             kept = [at for at in range(len(views)) if sys.getrefcount(views[at]) > _IDLE_REFERENCES]
@@ -151,7 +155,7 @@ class StreamedUnit:
         return is_clean
 
     def put_back(self) -> None:
-        """Let go of the arena. Even the end of `held_in` can be interrupted."""
+        """Gives the modules their StreamedTensors back, since even the end of `held_in` can be interrupted."""
         for views in self._views.values():
             self._exchange(views, self.weights)
         self._views.clear()
@@ -162,7 +166,7 @@ class StreamedUnit:
                 table[name] = new[index]
 
     def _views_of(self, buffer: Tensor) -> list[Tensor]:
-        """Each has a storage of its own, so that a compiler sees what it sees of a resident block."""
+        """The weights as views of `buffer`. Each has its own storage, as a resident weight does for a compiler."""
         if (address := buffer.data_ptr()) not in self._views:
             storage, views = buffer.untyped_storage(), list[Tensor]()
             with torch.inference_mode(False):

@@ -32,7 +32,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def uploading(note: Note) -> Iterator[Upload]:
-    """On leaving, all has arrived, for every stream."""
+    """Yields a function that uploads a source. On leaving, every upload has arrived, for every stream."""
     rings: dict[torch.device, _Ring] = {}
 
     def upload(source: Source, target: Tensor) -> None:
@@ -49,7 +49,7 @@ def uploading(note: Note) -> Iterator[Upload]:
 
 
 class _Ring:
-    """Weights lie end to end in its stages, so the host waits once for a stage and not for each weight."""
+    """Pinned stages that take turns. Weights lie end to end in them, so the host waits only once a stage."""
 
     def __init__(self, device: torch.device, note: Note) -> None:
         self._streams = STREAMS[device.type](device)
@@ -83,7 +83,7 @@ class _Ring:
             self._streams.host_waits(self._last_copies.popitem()[1])
 
     def _take(self, count: int) -> Tensor:
-        """So many bytes to write to, or the rest of a stage."""
+        """The next `count` bytes to write to, or the rest of the current stage."""
         if self._used >= _STAGE_BYTES:
             self._turn, self._used = (self._turn + 1) % _STAGES, 0
             if self._turn in self._last_copies:
@@ -94,7 +94,7 @@ class _Ring:
 
 
 class StagedMoves(TorchFunctionMode):
-    """Within it, `Module.to(device)` uploads plain weights. What moves, and what is refused, is still up to `to`."""
+    """A mode in which `Module.to(device)` uploads through pinned buffers. `to` still decides what moves."""
 
     def __init__(self, device: torch.device, upload: Upload) -> None:
         super().__init__()

@@ -33,7 +33,7 @@ _HALF_ONLY = re.compile("flash|sage|aiter|cudnn")
 
 
 def check_kernel(name: str, device: torch.device, dtype: torch.dtype) -> None:
-    """What can be told with no model and no download."""
+    """Refuses a back end that cannot work here, as far as that can be told with no model and no download."""
     if name == AUTO:
         return
     needed = _ON_OTHER_DEVICES.get(name, "cuda")
@@ -50,6 +50,7 @@ def check_kernel(name: str, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def check(denoisers: Mapping[str, nn.Module], name: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuses a back end that the denoisers' processors cannot take, or that fails on a small trial call."""
     if name == AUTO:
         return
     processors = [processor for model in denoisers.values() for processor in _processors(model)]
@@ -77,7 +78,7 @@ def check(denoisers: Mapping[str, nn.Module], name: str, device: torch.device, d
 
 
 def install(model: nn.Module, name: str) -> str | None:
-    """Replaces what an earlier call did. Returns what the report should say."""
+    """Sets the back end on a model's processors, in place of an earlier choice. Returns a note for the report."""
     uninstall(model)
     processors = _processors(model)
     able = [processor for processor in processors if hasattr(processor, _SETTING)]
@@ -120,9 +121,10 @@ def _backends_of(processors: list[Any]) -> list[str]:
 
 
 def _as_it_is(processors: list[Any], weight: torch.Tensor) -> str | None:
-    """With nothing set, torch picks its fastest exact kernel for each call, and so masks and gradients keep working.
+    """The report's note on a model whose back end is left alone.
 
-    No back end that could be set once for all calls is both as fast and as able.
+    That is the default, since torch then picks its fastest exact kernel for each call, and masks and gradients keep
+    working. No back end that is set once for all calls is both as fast and as able.
     """
     names = _backends_of(processors)
     if names != ["native"]:
@@ -137,7 +139,7 @@ def _as_it_is(processors: list[Any], weight: torch.Tensor) -> str | None:
 
 
 def native_kernel(device: torch.device, dtype: torch.dtype) -> str:
-    """The one public trace of torch's choice is the name of the result's backward function."""
+    """The name of the kernel that torch picks. Its one public trace is the result's backward function."""
     with torch.inference_mode(False), torch.enable_grad():
         tokens = torch.zeros(1, 2, 128, 64, device=device, dtype=dtype, requires_grad=True)
         backward = type(nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).grad_fn).__name__
@@ -146,7 +148,7 @@ def native_kernel(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def _computing_dtype(stored: torch.dtype) -> torch.dtype:
-    """Quantised weights are multiplied in half precision."""
+    """The dtype that attention runs in. Quantised weights are multiplied in half precision."""
     return stored if stored.is_floating_point and stored.itemsize > 1 else torch.bfloat16
 
 

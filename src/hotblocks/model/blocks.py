@@ -1,4 +1,4 @@
-"""Which modules of a model are blocks: the units that are each compiled as one graph."""
+"""Divides a model into blocks, which are compiled, and into units, whose weights are streamed."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _REPEATED_SHARE = 0.6
 
 @dataclass(frozen=True)
 class Block:
+    """A module that is compiled as one graph: a transformer's repeated block, a whole UNet, or half of a VAE."""
+
     path: str  # within the model; empty for the model itself
     module: nn.Module
     symbolic: bool  # Symbolic sizes cost convolutions their fast memory layout, so those get one graph a shape.
@@ -23,6 +25,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Unit:
+    """A module whose weights move to the device together: a block, or a layer between blocks."""
+
     path: str
     module: nn.Module
     is_block: bool
@@ -33,6 +37,7 @@ def is_autoencoder(model: nn.Module) -> bool:
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
+    """The blocks of a model whose weights all stay on the device."""
     if is_autoencoder(model):
         # It is entered by `encode` and `decode`, which tile and slice round these two.
         halves = [(name, half) for name, half in model.named_children() if name in ("encoder", "decoder")]
@@ -50,7 +55,7 @@ def find_blocks(model: nn.Module) -> list[Block]:
 
 
 def find_units(model: nn.Module) -> list[Unit]:
-    """In the order of definition. No unit holds another. Parameters of the modules above them are in none."""
+    """A model's units, in the order of definition. No unit holds another, and a parameter above them all is in none."""
     blocks = set() if is_autoencoder(model) else {block.module for block in find_blocks(model)} - {model}
     units = {unit.module: unit for unit in _cut(model, "", blocks)}
     inner = {layer for module in units for layer in module.modules() if layer is not module}
@@ -58,11 +63,12 @@ def find_units(model: nn.Module) -> list[Unit]:
 
 
 def needs_cutting(model: nn.Module) -> bool:
-    """A graph needs all of its weights at once, so a model that is compiled whole, or in halves, cannot stream."""
+    """Whether a model must be cut into smaller blocks to stream, since a graph needs all its weights at once."""
     return is_autoencoder(model) or not find_blocks(model)[0].path
 
 
 def streamed_blocks(model: nn.Module) -> list[Block]:
+    """The blocks of a model that streams. A UNet or a VAE is cut into its resnets and attention layers."""
     if not needs_cutting(model):
         return find_blocks(model)
     units = find_units(model)
@@ -79,7 +85,7 @@ def is_convolutional(model: nn.Module) -> bool:
 
 
 def _is_one_block_repeated(model: nn.Module) -> bool:
-    """A transformer may have a convolution in each block. A UNet's blocks differ from level to level."""
+    """Whether a model with convolutions is a transformer. A UNet's blocks differ from level to level."""
     kinds = Counter((type(block), count_weights([block])) for block in _stacked_blocks(model))
     repeated = max((size * count for (_, size), count in kinds.items() if count > 1), default=0)
     return repeated > _REPEATED_SHARE * count_weights([model]) and _convolutional_share(model) < 0.5
@@ -113,13 +119,13 @@ def _stacked_blocks(parent: nn.Module) -> Iterator[nn.Module]:
 
 
 def _blocks_within(member: nn.Module) -> list[nn.Module]:
-    """A list may hold whole transformers, as that of several ControlNets does."""
+    """A stack's member itself or, if it is a whole transformer such as one of several ControlNets, its blocks."""
     is_transformer = hasattr(type(member), "save_pretrained") and not is_convolutional(member)
     return [block.module for block in find_blocks(member)] if is_transformer else [member]
 
 
 def is_stack(module: nn.Module) -> bool:
-    """A list of blocks, mostly of one class. A block has layers of its own, and can be called."""
+    """Whether a module is a list of blocks, mostly of one class. Each must be callable, with layers of its own."""
     members = list(module.children())
     if not isinstance(module, nn.ModuleList | nn.Sequential) or not members:
         return False

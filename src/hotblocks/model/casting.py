@@ -6,7 +6,7 @@ import torch
 
 
 def weights_to_cast(model: torch.nn.Module, dtype: torch.dtype | None) -> list[torch.Tensor]:
-    """As loading in that dtype does, and `model.to(dtype)` does not, it spares the layers that must stay in float32."""
+    """The weights that loading in `dtype` casts. Unlike `model.to`, loading spares layers that need float32."""
     if dtype is None:
         return []
     # Text encoders' rotary frequencies are computed, not loaded, and rounding them shifts every position.

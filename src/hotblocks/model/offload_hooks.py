@@ -38,7 +38,7 @@ def execution_device(components: Iterable[nn.Module]) -> torch.device | None:
 
 
 def take_over(model: Any, components: Iterable[nn.Module]) -> None:
-    """Removing accelerate's hooks gives the modules their weights back."""
+    """Removes accelerate's offloading hooks, which gives the modules their weights back."""
     from accelerate.hooks import remove_hook_from_module
 
     if hasattr(model, "remove_all_hooks"):

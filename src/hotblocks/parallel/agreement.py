@@ -1,4 +1,4 @@
-"""The ranks each compute a part of one call, so they must all have been given that call."""
+"""Checks that all ranks were given the same call, since each computes a part of it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hotblocks.parallel.ulysses import GROSS_DIFFERENCE, relative_difference
 
 
 def agreed(ranks: Ranks, arguments: Any) -> Any:
-    """Rank 0's arguments, so that rounding on unlike machines cannot build up. More than that is an error on all."""
+    """Rank 0's arguments, so that rounding on unlike machines cannot build up. A larger difference is an error."""
     leaves, structure = pytree.tree_flatten(arguments)
     _check_same(ranks, zlib.crc32(repr(list(map(_outline, leaves))).encode()))
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
@@ -28,7 +28,7 @@ def agreed(ranks: Ranks, arguments: Any) -> Any:
 
 
 def sum_over_ranks(numbers: list[float]) -> list[float]:
-    """The same on every rank, to the last bit."""
+    """Sums numbers over the ranks. The result is the same on each, to the last bit."""
     total = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     with explaining_lost_contact():
         dist.all_reduce(total, group=join().group)

@@ -29,7 +29,7 @@ def plan_of(kind: Any) -> dict[str, Any]:
 
 
 def check_classes(classes: Mapping[str, type]) -> None:
-    """Components that only prepare or decode run whole on each rank. A ControlNet's outputs would have to be split."""
+    """Refuses a denoiser or ControlNet that has no plan. Components that prepare or decode run whole on each rank."""
     names = [name for name in classes if "controlnet" in name.lower() and not plan_of(classes[name])]
     if not any(map(plan_of, classes.values())):
         names = [name for name in classes if re.search("transformer|unet", name)] or list(classes)
@@ -69,10 +69,10 @@ def uninstall(model: nn.Module) -> None:
 
 
 class _Entrance(ModelHook):
-    """Runs first, at each call of the model."""
+    """The hook that runs first at each call of the model, and has the ranks agree on its arguments."""
 
     def fit(self, model: nn.Module) -> None:
-        """A new processor would attend within one rank, and a LoRA wraps the layer that gathers."""
+        """Puts the hooks in again: a new processor would attend within one rank, and a LoRA wraps layers."""
         processors.check(model)
         processors.install(model)
         for module in model.modules():
@@ -96,6 +96,8 @@ class _Entrance(ModelHook):
 
 
 class _Block(ModelHook):
+    """The hook that tells the Ulysses operator when a block's call begins and ends."""
+
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         ulysses.begin_block()
         return args, kwargs
@@ -107,6 +109,8 @@ class _Block(ModelHook):
 
 
 class _Split(ContextParallelSplitHook):
+    """diffusers' hook that splits tokens, with a clear error for a sequence that is too short."""
+
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with _explaining_short_sequence():
             return super().pre_forward(module, *args, **kwargs)
@@ -119,7 +123,7 @@ class _Split(ContextParallelSplitHook):
 
 
 class _Gather(ModelHook):
-    """In place of diffusers' hook, whose collective gloo refuses when the parts are uneven."""
+    """Gathers a layer's outputs, in place of diffusers' hook, whose collective gloo refuses for uneven parts."""
 
     def __init__(self, entries: Sequence[Any]) -> None:
         super().__init__()
@@ -166,7 +170,7 @@ def _outline(model: nn.Module) -> list[Any]:
 
 
 def _check_splits_all_positions(model: nn.Module) -> None:
-    """LTX-2's plan names one of its several rotary embeddings, so the others would not fit the tokens."""
+    """Refuses a plan that splits only one of several rotary embeddings, as LTX-2's does."""
     split = {layer for layer, _, entry in _cuts(model) if isinstance(entry, dict) and 0 in entry}
     for name, layer in model.named_children():
         if layer not in split and type(layer) in map(type, split):

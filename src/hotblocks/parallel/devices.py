@@ -33,7 +33,7 @@ def own_device(device: torch.device, *, was_named: bool) -> torch.device:
 
 
 def list_own_gpu_first() -> None:
-    """Generated code holds its GPU's index, so ranks share a graph only if each calls its own GPU cuda:0.
+    """Makes this rank's GPU cuda:0. Generated code holds its GPU's index, so only then can ranks share a graph.
 
     Call it before CUDA starts, which counting GPUs does not do. The other GPUs stay visible, for direct transfers.
     """

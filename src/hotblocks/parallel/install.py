@@ -16,7 +16,7 @@ _CONTEXT = "hotblocks.parallel.context"
 
 
 def check_classes(classes: Mapping[str, type], options: Options) -> None:
-    """What can be refused from a checkpoint's headers."""
+    """Refuses what can be refused from a checkpoint's headers."""
     if options.parallel == "context":
         from hotblocks.parallel import context
 
@@ -31,7 +31,10 @@ def check(components: Mapping[str, nn.Module], options: Options) -> None:
 
 
 def install(model: nn.Module, state: ComponentState, *, is_split: bool, tells: bool) -> None:
-    """Replaces what an earlier call did. `tells` is false for a text encoder or VAE, so that a warning comes once."""
+    """Splits a model's tokens across the ranks if `is_split`, in place of what an earlier call did.
+
+    `tells` is false for a text encoder or VAE, so that a warning comes once.
+    """
     uninstall(model)
     options = state.options
     if options.parallel and tells and not launch.has_others():

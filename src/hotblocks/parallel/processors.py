@@ -58,7 +58,7 @@ def _is_split(processor: Any) -> bool:
 
 
 def _can_span_ranks(kind: type) -> bool:
-    """Attention in a helper function is out of the config's reach, and would see only one rank's tokens."""
+    """Whether a processor's own `__call__` dispatches its attention. In a helper, it would see one rank's tokens."""
     call = kind.__call__
     if not inspect.isfunction(call) or not {_DISPATCH, "_parallel_config"} <= set(call.__code__.co_names):
         return False

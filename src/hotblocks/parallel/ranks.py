@@ -29,7 +29,7 @@ _LOST_CONTACT = re.compile(r"gloo/transport|Connection (closed|reset) by peer")
 
 
 class Ranks:
-    """It has a process group of its own, so that its collectives never meet those of the user's program."""
+    """This process's connection to the other ranks. Its process group is its own, apart from the user's."""
 
     def __init__(self) -> None:
         timeout = launch.timeout()
@@ -73,7 +73,7 @@ class Ranks:
 
 @functools.cache
 def join() -> Ranks:
-    """Every rank has to call this. The first call waits for the others."""
+    """Connects to the other ranks. Every rank has to call this, and the first call waits for the others."""
     return Ranks()
 
 

@@ -30,11 +30,15 @@ _TOKENS, _HEADS = 1, 2  # axes
 
 @dataclass
 class _BlockCall:
+    """The operator's answers and error during one call of a block."""
+
     answered: list[tuple[list[Tensor], Tensor]] = field(default_factory=list)  # in its eager run
     error: HotblocksError | None = None
 
 
 class _Running(threading.local):
+    """The block call that this thread is in."""
+
     block: _BlockCall | None = None
 
 
@@ -55,7 +59,10 @@ def end_block() -> HotblocksError | None:
 def _operator(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, backend: str, in_graph: bool
 ) -> Tensor:
-    """Tensors are (batch, this rank's tokens, heads, width). The mask is laid out as the keys, with a width of 1."""
+    """Attention over all ranks' tokens.
+
+    Tensors are (batch, this rank's tokens, heads, width). The mask is laid out as the keys, with a width of 1.
+    """
     operands = [query, key, value, *([] if mask is None else [mask])]
     block = _RUNNING.block
     if block is None:
@@ -87,7 +94,7 @@ def gather(part: Tensor, axis: int) -> Tensor:
 
 
 def relative_difference(got: Tensor, want: Tensor) -> float:
-    """Values are clamped, since a mask's are infinite, or nearly."""
+    """The norm of the difference over that of `want`. Values are clamped, since a mask's are infinite, or nearly."""
     got, want = (tensor.float().nan_to_num(0).clamp(-1e9, 1e9) for tensor in (got, want))
     return float((got - want).norm() / want.norm().clamp(min=1e-12))
 
@@ -97,7 +104,7 @@ def _result_shape(query: Tensor, value: Tensor) -> tuple[int, ...]:
 
 
 def _answer_of_eager_run(block: _BlockCall, operands: list[Tensor]) -> Tensor:
-    """Found by its operands, which also checks the part of the graph that computes those."""
+    """The eager run's answer for these operands. Matching them also checks the graph that computed them."""
     shapes = [operand.shape for operand in operands]
     candidates = [
         (max(map(relative_difference, operands, earlier)), answer)

@@ -29,6 +29,8 @@ _STORE_TIMEOUT = timedelta(seconds=10)
 
 
 class Watchdog:
+    """Two threads that send this rank's heartbeat, and end the process when another rank fails or goes silent."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self._store = store.clone()  # A connection serves one request at a time, and the caller's may wait for long.
         self._store.set_timeout(max(_STORE_TIMEOUT, timedelta(seconds=timeout)))
@@ -50,7 +52,7 @@ class Watchdog:
         self._tell(f"rank {self._rank}: {message}" if self._rank else message)
 
     def leave(self) -> None:
-        """This process is exiting."""
+        """Tells the other ranks that this process is exiting, and why, if an exception ends it."""
         self._stop.set()
         for thread in self._threads:
             thread.join(_STORE_TIMEOUT.seconds)
@@ -61,7 +63,7 @@ class Watchdog:
         self._keep_store_open()
 
     def _keep_store_open(self) -> None:
-        """With no torchrun it lives in rank 0, and the others have yet to read why that is ending."""
+        """Delays rank 0's exit if the store lives there, as it does with no torchrun, so the others can read why."""
         if self._rank == 0 and self._launcher is None:
             time.sleep(_SECONDS_TO_FAIL_ALIKE + 4 * _BEAT)
 
@@ -90,7 +92,7 @@ class Watchdog:
             self._end("torchrun has gone, so its ranks stop too.", has_store=False)
 
     def _watch(self) -> None:
-        """Apart from `_beat`, which blocks if the store's machine drops off the network."""
+        """Times the others' silence. It has its own thread, as `_beat` blocks if the store drops off the network."""
         while not self._stop.wait(_BEAT):
             for other in self._silence:
                 self._silence[other] += _BEAT
@@ -105,7 +107,7 @@ class Watchdog:
                     self._end(message, has_store=False)
 
     def _tell(self, message: str) -> None:
-        """Rank 0 prints, unless it cannot. Until then no rank exits, as torchrun would then kill the rest."""
+        """Has rank 0 print the failure, unless it cannot. Until then no rank exits, as torchrun would kill the rest."""
         deadline = time.monotonic() + _SECONDS_FOR_RANK_0 * (self._rank > 0)
         try:
             self._store.compare_set("failure", "", message)
@@ -119,7 +121,7 @@ class Watchdog:
             _print(message)
 
     def _end(self, message: str, *, has_store: bool = True) -> NoReturn:
-        """The main thread may be in a collective or a compiler, where no exception can reach it."""
+        """Exits the process: the main thread may be in a collective or a compiler, where no exception reaches it."""
         if has_store:
             self._tell(message)
             self._keep_store_open()

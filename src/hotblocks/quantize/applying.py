@@ -27,7 +27,7 @@ _LARGE_LAYER_BYTES = 2**20
 
 
 def check_options(options: Options, device: torch.device) -> None:
-    """What can be refused without the model."""
+    """Refuses what can be refused without the model."""
     if options.quantize is not None:
         formats.check_installed()
         formats.check_device(options.quantize, device)
@@ -69,7 +69,7 @@ def future_sizes(model: nn.Module, form: str, dtype: torch.dtype | None) -> dict
 
 
 def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torch.device, *, streams: bool) -> None:
-    """A layer at a time, so a weight that is still in its file is read for just that long."""
+    """Quantises a model a layer at a time, so that a weight still in its file is read for just that long."""
     layers, paths = _candidates(model, form), {layer: path for path, layer in model.named_modules()}
     borrowers = sharing.borrowers(layer.weight for layer in layers)
     # Each block checks its own, since it may be called directly. A hook any deeper would keep it from compiling.
@@ -92,7 +92,7 @@ def convert(model: nn.Module, form: str, dtype: torch.dtype | None, device: torc
 
 
 def describe(name: str, model: nn.Module) -> str | None:
-    """From the model as it is, since quantising outlasts the options that asked for it."""
+    """The report's note, read from the model itself, since quantising outlasts the options that asked for it."""
     if library := torchao_weights.quantized_by_others(model):
         form = torchao_weights.exact_format(model)
         advice = f' With quantize="{form}" the same values would compile and stream.' if form else ""
@@ -111,7 +111,7 @@ def describe(name: str, model: nn.Module) -> str | None:
 
 
 def _held_by_others(model: nn.Module, options: Options) -> str | None:
-    """`memory` removes accelerate's hooks, which brings the weights back."""
+    """Why other hooks keep a model from being quantised. accelerate's do not, if `memory` will remove them."""
     for module in model.modules():
         if {"group_offloading", "layerwise_casting"} & set(getattr(vars(module).get("_diffusers_hook"), "hooks", ())):
             return "group offloading or layerwise casting holds its weights. Delete that line, and use `memory`"
@@ -126,7 +126,10 @@ def _quantized_layers(model: nn.Module) -> list[Quantized]:
 
 
 def _candidates(model: nn.Module, form: str) -> list[Any]:
-    """Those in blocks. The layers round the blocks are few, and their errors reach every token."""
+    """The layers to quantise: those in blocks.
+
+    The layers round the blocks are few, and their errors reach every token.
+    """
     if any(layer._came_quantized for layer in _quantized_layers(model)):
         return []
     units = find_units(model)
@@ -155,6 +158,6 @@ def _columns(weight: Any) -> int:
 
 
 def _give_back_freed_memory() -> None:
-    """glibc keeps what lies below any live allocation, so converting a large model would leave gigabytes resident."""
+    """Trims the heap. glibc keeps what lies below any live allocation, which would leave gigabytes resident."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -53,6 +53,8 @@ class Decoding:
 
 
 class QuantizedWeight(StreamedTensor):
+    """A read-only StreamedTensor whose source is a `Decoding`."""
+
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(isinstance(leaf, cls) for leaf in _torch.written_arguments(operator, args, kwargs or {})):

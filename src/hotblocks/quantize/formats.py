@@ -25,7 +25,7 @@ def check_installed() -> None:
 
 
 def check_device(form: str, device: torch.device) -> None:
-    """Weights are widened before they are multiplied, so a device only has to be able to convert them."""
+    """Refuses fp8 on a device that cannot convert it. Weights are widened before they are multiplied."""
     if form != "fp8" or device.type == "cpu":
         return
     if device.type != "cuda":
@@ -42,7 +42,7 @@ def can_hold(form: str, columns: int) -> bool:
 
 
 def blank(form: str, rows: int, columns: int, dtype: torch.dtype, device: torch.device | str) -> tuple[Tensor, Tensor]:
-    """Codes and scale, unfilled."""
+    """Uninitialised codes and scale for a matrix of this size."""
     width, groups = (columns // 2, columns // GROUP) if form == "int4" else (columns, 1)
     codes = torch.empty(rows, width, dtype=torch.int8 if form == "int8" else torch.uint8, device=device)
     return codes, torch.empty(rows, groups, dtype=dtype, device=device)
@@ -82,7 +82,7 @@ def decode(form: str, codes: Tensor, scale: Tensor) -> Tensor:
 
 
 def _config(form: str) -> Any:
-    """Left to themselves, these change Inductor's global settings and turn TF32 on."""
+    """torchao's config for a format, told not to change Inductor's global settings or turn TF32 on."""
     torchao = _torchao()
     if form == "int4":  # Int4WeightOnlyConfig's layouts each need one vendor's kernels.
         return torchao.IntxWeightOnlyConfig(INT4, torchao.PerGroup(GROUP), version=2)

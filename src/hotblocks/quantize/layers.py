@@ -17,6 +17,8 @@ _FACTORS = ("fused_down", "fused_up")
 
 
 class Quantized(nn.Module):
+    """A layer that holds codes and scales in place of its weight, and decodes `weight` when asked for it."""
+
     quantized_as: str
     weight_shape: tuple[int, ...]
     weight_codes: Tensor
@@ -48,6 +50,8 @@ class Quantized(nn.Module):
 
 
 class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
+    """A linear layer with a quantised weight."""
+
     def forward(self, input: Tensor) -> Tensor:
         result = functional.linear(input, self._matrix(), self.bias)
         if self.fused_down is None or self.fused_up is None:
@@ -56,6 +60,8 @@ class QuantizedLinear(Quantized, nn.Linear):  # type: ignore[override]
 
 
 class QuantizedConv2d(Quantized, nn.Conv2d):  # type: ignore[override]
+    """A 2D convolution with a quantised weight."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """peft makes an adapter's convolutions by calling the class of their base. Copying passes no arguments."""
         return nn.Conv2d(*args, **kwargs) if args or kwargs else super().__new__(cls)
@@ -80,7 +86,7 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 def become_quantized(layer: Any, form: str, codes: Tensor, scale: Tensor) -> None:
-    """In place, so that its hooks stay, as does whatever refers to it."""
+    """Turns a layer into its quantised class in place, so that its hooks and all references to it stay."""
     shape = tuple(layer.weight.shape)
     del layer.weight
     vars(layer).pop("extra_repr", None)  # torchao's
@@ -99,7 +105,7 @@ def plain(weight: Tensor) -> Tensor:
 
 
 def _save_as_weight(layer: Quantized, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Keys stay as they were: LoRA loaders look them up, and what is saved must load without hotblocks."""
+    """Saves a decoded `weight`: LoRA loaders look that key up, and what is saved must load without hotblocks."""
     for name in ("weight_codes", "weight_scale", *_FACTORS):
         state.pop(prefix + name, None)
     state[f"{prefix}weight"] = layer.weight

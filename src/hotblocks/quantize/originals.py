@@ -15,7 +15,7 @@ from hotblocks.quantize.decoded import refuse_write
 
 
 class Originals:
-    """Nothing can stop a write through a plain view or an array, so as a module's hook this raises at its next call."""
+    """A forward hook that raises after a write to an original weight, which nothing can prevent through a view."""
 
     def __init__(self) -> None:
         self._held: list[tuple[str, sharing.Shared]] = []
@@ -25,7 +25,7 @@ class Originals:
         return Originals, ()  # Nobody holds a copy's.
 
     def retire(self, name: str, weight: Tensor, successor: Tensor, *, is_borrowed: bool) -> None:
-        """The Parameter becomes the quantised weight, which refuses writes."""
+        """Turns the old Parameter into the quantised weight, which refuses writes, and notes memory that is held."""
         if isinstance(weight, StreamedTensor):
             weight.cell.current()
             weight.cell.refuse_write, shared = refuse_write, weight.cell.shared

@@ -39,10 +39,14 @@ class _FusesAsFactors:
 
 
 class Linear(_FusesAsFactors, lora.Linear):
+    """peft's linear LoRA layer, over a quantised base."""
+
     computes_as, _fused_ranks = lora.Linear, ()
 
 
 class Conv2d(_FusesAsFactors, lora.Conv2d):
+    """peft's convolutional LoRA layer, over a quantised base."""
+
     computes_as, _fused_ranks = lora.Conv2d, ()
 
 

@@ -17,7 +17,7 @@ _ABOUT_ACTIVATIONS = ("act_quant_kwargs", "act_pre_scale", "activation_quantizat
 
 
 def quantized_by_others(model: Any) -> str | None:
-    """The library's name."""
+    """The name of the other library that quantised a model, if one did."""
     if any(map(_is_torchao, model.parameters())):
         return "torchao"
     method = getattr(model, "quantization_method", None)
@@ -31,7 +31,7 @@ def exact_format(model: nn.Module) -> str | None:
 
 
 def take_over(model: Any) -> None:
-    """Where that changes no value. They then compile and stream."""
+    """Converts torchao's weights to our layers, where that changes no value. They then compile and stream."""
     if (form := exact_format(model)) is None:
         return
     with torch.inference_mode(False), torch.no_grad():
@@ -49,7 +49,7 @@ def take_over(model: Any) -> None:
 
 
 def take_over_loaded(name: str, model: nn.Module, dtype: torch.dtype | None) -> None:
-    """diffusers leaves torchao's weights in the dtype that they were saved in, whichever it was asked for."""
+    """Takes over a model that was just loaded, and casts it: diffusers leaves torchao's weights as they were saved."""
     saved = {weight.dtype for weight in model.parameters() if _is_torchao(weight)} - {dtype}
     take_over(model)
     if saved and _layers(model):

@@ -1,4 +1,4 @@
-"""Rewords a block's arguments where two spellings mean the same, since each spelling would cost a graph."""
+"""Normalises a block's arguments where two spellings mean the same, since each spelling would cost a graph."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from hotblocks.model.chain import own_forward
 
 
 class ArgumentNormalizer:
+    """Turns a timestep into a tensor on the device, and evens out a block's `attention_kwargs`."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         parameters = list(inspect.signature(own_forward(module)).parameters.values())
@@ -54,7 +56,7 @@ class ArgumentNormalizer:
         return tuple(by_position), by_name
 
     def _scales_its_adapters(self) -> bool:
-        """A model that is compiled whole sets peft's scales in its own `forward`, where a graph has no peft layers."""
+        """Whether the block's `forward` sets peft's scales itself, as a whole UNet's does. Its graph cannot."""
         kind = type(self._module)
         return is_library(package_of(kind.forward)) and "scale_lora_layers" in read_code(frozenset([kind])).names
 

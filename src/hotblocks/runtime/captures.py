@@ -64,7 +64,7 @@ class SharedCaptures:
 
 
 class Captures:
-    """Those of one block."""
+    """Keeps the captures of one block, and traces another when none of them serves a call."""
 
     def __init__(self, name: str, symbolic: bool, shared: SharedCaptures) -> None:
         self._name, self._symbolic, self._shared = name, symbolic, shared
@@ -74,7 +74,7 @@ class Captures:
         self._recompile_limit: _Refusal | None = None
 
     def find(self, block: BlockSnapshot, why: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
-        """`why` says what is foreign in it."""
+        """A capture that serves this call. `why` names the block's foreign code, for messages."""
         capture = next((each for each in self._recent if each.serves(block, args, kwargs)), None)
         if capture is None:
             with self._shared.lock:

@@ -12,7 +12,10 @@ from hotblocks.compiler.snapshot.provenance import is_library, package_of
 
 
 def install(model: nn.Module) -> list[nn.Module]:
-    """Returns the layers that it changed. It leaves alone a model with other code, which may `view` their results."""
+    """Converts a GPU model's convolution weights, and returns the layers that changed.
+
+    A model with foreign code is left alone, since that code may `view` a convolution's result.
+    """
     if not all(is_library(package_of(type(layer))) for layer in model.modules()):
         return []
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d) and _is_free(layer)]

@@ -17,6 +17,8 @@ MOST_ENGINES = 4
 
 
 class Engines:
+    """Keeps one block's latest engines, and makes them again when its weights change."""
+
     def __init__(self, state: ComponentState) -> None:
         self._state = state
         self._block: Traceable | None = None

@@ -45,6 +45,8 @@ _ANY_KERNEL = contextlib.nullcontext()
 
 
 class _Snapshot(NamedTuple):
+    """A block's snapshot, with the LoRA padding and the attention kernel that it was taken with."""
+
     block: BlockSnapshot
     adaptation: Adaptation
     attention_kernel: SDPBackend | None
@@ -245,7 +247,7 @@ def _remember(graphs: dict[Hashable, Graph], signature: Hashable, graph: Graph) 
 
 
 def _held_to(kernel: SDPBackend | None) -> contextlib.AbstractContextManager[Any]:
-    """diffusers selects its `_native_*` back ends with `sdpa_kernel`, of which a graph keeps no trace.
+    """Restricts torch to one attention kernel, as diffusers' `_native_*` back ends do inside a block.
 
     So that is entered round the whole block, and holds while the graph is built and while it runs.
     """

@@ -1,4 +1,4 @@
-"""Knows a call that is like a recent one, in a fraction of the time that it takes to read it as a `Call`."""
+"""A fast path for a call that is like a recent one, which saves reading its arguments as a `Call`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _OPAQUE = object()
 
 
 class _RecentCall(NamedTuple):
+    """What a later call must match, and the graph that then serves it."""
+
     outline: list[Any]
     have_same_layouts: Callable[..., bool]
     device_type: str
@@ -36,7 +38,7 @@ class RecentCalls:
         self._latest: list[_RecentCall] = []
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Graph, list[Tensor], torch.device] | None:
-        """The graph, its inputs and its device."""
+        """The graph, its inputs and its device, if this call is like a recent one."""
         outline, tensors = _split(args, kwargs)
         for known, have_same_layouts, device_type, settings, to_convert, graph, device in self._latest:
             if known == outline and have_same_layouts(*tensors) and settings == environment.settings(device_type):

@@ -10,7 +10,7 @@ MOST_CHANGES = 3
 
 
 class RecompileLimit:
-    """Attributes are compiled in, so such a block would compile at every step."""
+    """Stops compiling a block whose attribute changes at every step, since each value needs a graph."""
 
     def __init__(self) -> None:
         self._changing: list[str] = []
@@ -27,7 +27,7 @@ class RecompileLimit:
             self._changing, self._changes, self._calls = changing, self._changes + 1 if is_repeat else 1, 0
 
     def why_not_compile(self) -> str | None:
-        """None again once a value has outlasted a step."""
+        """The reason to run eager, or None. It is None again once a value has outlasted a step."""
         if self._changes < MOST_CHANGES or self._calls > _CALLS_IN_A_STEP:
             return None
         return f"its attribute {self._changing[0]} keeps changing, and each value needs a graph. Make it a tensor"

@@ -75,7 +75,7 @@ class Trainer:
         return state.run_eager(self._name, self._module, failure, args, kwargs)
 
     def _current_block(self) -> BlockSnapshot:
-        """Dynamo has guards of its own, but they overlook a hook that is added later."""
+        """The block's snapshot, taken again after a change. Dynamo's guards overlook a hook that is added later."""
         block = self._block
         if block is None or block.current_weights() is None:
             block = self._take_snapshot()
@@ -106,7 +106,7 @@ class Trainer:
 
 
 class CutTrainer:
-    """Trains a block that is otherwise one graph, such as a UNet, by its resnet and attention blocks."""
+    """Trains a model that is otherwise one graph, such as a UNet, by its resnet and attention blocks."""
 
     def __init__(self, module: nn.Module, name: str, state: ComponentState) -> None:
         self._module = module
@@ -130,7 +130,7 @@ class CutTrainer:
 
 
 class _TrainingExecutor(Executor):
-    """Trains one block of such a block. It stays in place, since a checkpoint calls it again in the backward pass."""
+    """Trains one part of a `CutTrainer`'s model. It stays in place, as a checkpoint calls it again in backward."""
 
     acts_only_in_training = True
 

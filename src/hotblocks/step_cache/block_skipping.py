@@ -25,10 +25,10 @@ _MOST_STRETCHES = 4
 
 
 class BlockSkipper:
-    """The place `skip` of a block's chain: it either calls the block, or answers for it."""
+    """Fills the place `skip` of a block's chain: it either calls the block, or answers for it."""
 
     def __init__(self, cache: StepCache, kind: type[StackPass], stack: str, count: int) -> None:
-        """`count` is of all such blocks in the model."""
+        """`count` is the number of blocks in the model that have a skipper."""
         self.cache, self.stack, self._kind, self._count = cache, stack, kind, count
 
     def __call__(self, rest: Rest, call: ForwardCall) -> Any:
@@ -39,6 +39,8 @@ class BlockSkipper:
 
 
 class _Blank(NamedTuple):
+    """A tensor's shape, dtype and device, without its values."""
+
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
@@ -64,13 +66,15 @@ class _Stretch:
 
 @dataclass
 class _Route:
+    """The blocks that a computed step called, and their stretches, for later steps to follow."""
+
     stops: list[_Stop] = field(default_factory=list)
     stretches: list[_Stretch] = field(default_factory=list)
     probe: tuple[int, bool] | None = None  # which output of the first blocks it is, and whether less their input
 
 
 class StackPass:
-    """One call's way through a stack of blocks."""
+    """Follows one call through a stack of blocks, and runs or skips each."""
 
     def __init__(self, cached: CachedCall, count: int) -> None:
         self._turn, self._policy, self._count = cached, cached.cache.policy, count
@@ -107,7 +111,7 @@ class StackPass:
         return result
 
     def finish(self, result: Any) -> bool:
-        """Whether the result is sound."""
+        """Records a computed step, or checks a skipped one. Returns whether the result is sound."""
         cached, route, known = self._turn, self._route, self._known
         is_as_before = known is not None and not self._has_strayed and self._index == len(known.stops) - 1
         if cached.skips:
@@ -208,10 +212,10 @@ class StackPass:
 
 
 class UnetPass(StackPass):
-    """Through the deep layers of a UNet that is not one graph. They are one stretch, and add to nothing."""
+    """Follows one call through the deep layers of a UNet that is not one graph. Those are one stretch, with no base."""
 
     def _count_always_run(self) -> tuple[int, int]:
-        return 0, 0  # Those have no bypass.
+        return 0, 0  # The layers that always run have no skipper.
 
     def _starts_stretch(self, block: BlockSkipper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return not self._route.stretches

@@ -76,6 +76,8 @@ class Conditions:
 
 @dataclass
 class Branch:
+    """What the cache remembers of one guidance branch, such as the prompt's or the negative prompt's."""
+
     conditions: Conditions  # at its last step
     probe: Any = None  # what the change is measured against
     memory: Any = None  # what skipped results are made from
@@ -88,6 +90,8 @@ class Branch:
 
 @dataclass
 class PictureState:
+    """What the cache remembers of one picture: its clock, its branches, and which calls were skipped."""
+
     clock: Clock
     branches: dict[int, Branch] = field(default_factory=dict)
     patterns: dict[int, str] = field(default_factory=dict)  # a mark for each call of each branch
@@ -103,7 +107,7 @@ class PictureState:
 
 
 class CachedCall:
-    """One call of the model."""
+    """One call of the denoiser under the cache, and the decision whether it skips."""
 
     def __init__(self, cache: StepCache, branch: Branch, step: int, may_skip: bool) -> None:
         self.cache, self.branch, self.may_skip = cache, branch, may_skip
@@ -112,7 +116,7 @@ class CachedCall:
         self.block_pass: Any = None  # its way through the blocks that may be skipped
 
     def read(self, *numbers: Tensor) -> list[float] | None:
-        """The call's one wait before it decides. None if that shows a jump, and then the branch has started afresh."""
+        """Reads numbers from the device, in the call's one wait. After a jump: None, and the branch starts afresh."""
         has_jumped, *values = flags.read(self.branch.doubt, *numbers)
         self.branch.doubt = False
         if has_jumped:
@@ -120,18 +124,22 @@ class CachedCall:
         return None if has_jumped else values
 
     def decide(self, measures: Sequence[float] | None) -> None:
-        """From the change since the last computed step, and the size that it is relative to. Both come of `read`."""
+        """Sets `skips`. `measures` are the change since the last computed step and the size that it is relative to."""
         numbers = [0.0, *measures] if measures and self.may_skip else [1.0, 0.0, 0.0]
         objections, change, size = self.cache.total(numbers)
         self.skips = not objections and change < self.cache.policy.threshold * size
 
 
 class _PerThread(threading.local):
+    """The picture and the call that this thread is at."""
+
     picture: PictureState | None = None
     cached: CachedCall | None = None
 
 
 class StepCache:
+    """Sorts a denoiser's calls into pictures and branches, notices jumps, and runs an unsound skip again in full."""
+
     def __init__(self, state: ComponentState, settings: StepCacheSettings, policy: Policy) -> None:
         self.state, self.settings, self.policy = state, settings, policy
         self.current = _PerThread()
@@ -152,7 +160,7 @@ class StepCache:
         conditions: Conditions,
         models: list[nn.Module],
     ) -> Any:
-        """`call` runs the model, and returns whether what it skipped is sound, with the result.
+        """Runs one call. `call` runs the model, and returns whether what it skipped is sound, with the result.
 
         `models` are that one and its ControlNets.
         """
@@ -208,7 +216,7 @@ class StepCache:
         return result
 
     def total(self, numbers: list[float]) -> list[float]:
-        """Over the ranks that share this picture. One that decided otherwise would leave the rest waiting."""
+        """Sums numbers over the ranks that share this picture. One that decided otherwise would stall the rest."""
         return self.state.sum_over_ranks(numbers) if self.state.sum_over_ranks else numbers
 
     def turn_off(self, reason: str) -> None:
@@ -224,7 +232,7 @@ class StepCache:
         return {"settings": str(self.settings), **counts, "pattern": patterns}
 
     def _release_idle(self, pipeline: Any) -> None:
-        """A denoiser that hands over halfway, as Wan 2.2's first does, never sees the last step."""
+        """Frees the memory of a denoiser that has handed over, as Wan 2.2's first does before the last step."""
         models = [each for each in getattr(pipeline, "__dict__", {}).values() if isinstance(each, nn.Module)]
         caches = {cache_of(unwrap(model)) for model in models} - {None, self}
         for picture in [cache.current.picture for cache in caches if cache and cache.current.picture]:

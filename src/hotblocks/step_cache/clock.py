@@ -18,7 +18,7 @@ from hotblocks.step_cache.flags import Flag
 
 
 class Clock:
-    """Of one picture. `times` are the numbers and tensors that a call was given as its timestep."""
+    """Counts the steps and guidance branches of one picture, from `times`: the values of each call's timestep."""
 
     def __init__(self, scheduler: Any, times: list[Any]) -> None:
         self._timesteps = getattr(scheduler, "timesteps", None)
@@ -29,7 +29,7 @@ class Clock:
         self.doubt: Flag = False  # whether the latest call's timestep belies the scheduler
 
     def advance(self, scheduler: Any, times: list[Any]) -> bool:
-        """False if the call is of another picture."""
+        """Moves on to the next call. Returns False if that call belongs to another picture."""
         if getattr(scheduler, "timesteps", None) is not self._timesteps:
             return False
         timestep, position = _timestep(times), _position(scheduler, times)
@@ -66,13 +66,13 @@ def _is_schedule(timesteps: Any) -> bool:
 
 
 def _timestep(times: list[Any]) -> Any:
-    """Tokens that are given, such as a video's first frame, stay at zero."""
+    """A call's largest time, since tokens that are given, such as a video's first frame, stay at zero."""
     largest = [torch.as_tensor(time).max() for time in times]
     return largest[0] if len(largest) == 1 and flags.is_far(largest[0]) else max(map(float, largest))
 
 
 def _position(scheduler: Any, times: list[Any]) -> int | None:
-    """Among the scheduler's timesteps, if that is known and saves a wait. One of a higher order repeats them."""
+    """The call's index in the scheduler's timesteps, if known and it saves a wait. Higher orders repeat timesteps."""
     time, timesteps = times[0], getattr(scheduler, "timesteps", None)
     if len(times) > 1 or not flags.is_far(time) or not _is_schedule(timesteps) or getattr(scheduler, "order", 1) != 1:
         return None

@@ -20,7 +20,7 @@ from hotblocks.step_cache.history import History
 
 
 def deep_layers(model: nn.Module) -> list[nn.Module]:
-    """Empty if it is not laid out as diffusers' UNets are."""
+    """A UNet's deep layers. The list is empty for a model that is not laid out as diffusers' UNets are."""
     if not hasattr(model, "down_blocks") or not (lists := _last_lists(model)):
         return []
     down, up = model.get_submodule("down_blocks"), model.get_submodule("up_blocks")
@@ -57,7 +57,7 @@ class _Tap(nn.Module):
 
 
 def _tap(layer: nn.Module, seen: list[Tensor], instead: Tensor | None) -> nn.Module:
-    """Dynamo cannot list the layers of a module that was set up in the usual way while it traces."""
+    """Makes a `_Tap` by copying one, since Dynamo cannot list the layers of a module that is built as it traces."""
     tap = _torch.shallow_copy(_EMPTY_TAP)
     _torch.child_table(tap)["layer"] = layer
     vars(tap).update(seen=seen, instead=instead)
@@ -68,7 +68,7 @@ _EMPTY_TAP: Any = _Tap()
 
 
 def _with_taps(model: nn.Module, seen: list[Tensor], instead: Tensor | None) -> nn.Module:
-    """A copy. Whichever of the tapped layers runs last has the deep layers' result."""
+    """A shallow copy of the UNet with taps in it. Whichever tapped layer runs last has the deep layers' result."""
     copy = _torch.shallow_copy(model)
     for path, members in _last_lists(model).items():
         parent = copy

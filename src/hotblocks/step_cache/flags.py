@@ -34,7 +34,7 @@ def both(one: Flag, other: Flag) -> Flag:
 
 
 def read(*numbers: Any) -> list[Any]:
-    """Flags and numbers, with one wait for all that are tensors, and none if there are none."""
+    """Reads flags and numbers on the host, with one wait for all that are tensors, and none if there are none."""
     tensors = [each for each in numbers if isinstance(each, Tensor)]
     values = iter(torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else ())
     return [next(values) if isinstance(each, Tensor) else each for each in numbers]

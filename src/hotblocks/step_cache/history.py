@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class History:
-    """In Newton's form, whose terms shrink. Weighting the values themselves would magnify half precision's rounding."""
+    """Extrapolates a tensor from its latest values.
+
+    It uses Newton's form, whose terms shrink. Weighting the values themselves would magnify half precision's rounding.
+    """
 
     def __init__(self, order: int) -> None:
         self._order = order
@@ -17,7 +20,7 @@ class History:
         self._unit = 1.0  # of time: the latest interval. Divided by a UNet's own, which are tiny, fp16 would overflow.
 
     def add(self, time: float, value: Tensor) -> None:
-        """It keeps `value`, so nobody else may write to that."""
+        """Records the value at `time`. It keeps `value`, so nobody else may write to that."""
         kept = 0 if time in self._times else self._order
         differences, times = [value], self._times[:kept]
         unit = time - times[0] if times else 1.0
@@ -36,7 +39,7 @@ class History:
         return result
 
     def relative_error(self, time: float, later: float) -> float:
-        """Of the prediction at `time`, as a share of that at `later`. Both are mostly the first term left out."""
+        """The prediction's error at `time`, as a share of that at `later`. Both are mostly the first term left out."""
         if later in self._times:
             return 0.0
         return math.prod((time - known) / (later - known) for known in self._times)

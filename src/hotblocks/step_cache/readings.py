@@ -66,12 +66,12 @@ _BY_VALUE = (*SCALARS, _Identity, MethodType)
 
 
 def read_arguments(arguments: Mapping[str, Any]) -> Reading:
-    """With copies of the tensors, since a callback may write to them."""
+    """A reading of a call's arguments, with copies of the tensors, since a callback may write to them."""
     return _read(arguments, Watch(), lambda tensor, _: [tensor.clone()])
 
 
 class AttributeReader:
-    """Of some models, their layers, and the objects that those hold, such as attention processors."""
+    """Reads the attributes of some models, their layers, and objects in those, such as attention processors."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._models = list(models)
@@ -80,7 +80,7 @@ class AttributeReader:
         self._far: dict[torch.device, list[Tensor]] = {}  # small tensors that are compared where they are
 
     def read(self) -> Reading:
-        """Its first part is the same list as last time, if nothing has been touched."""
+        """The current reading. Its first part is the same list as last time, if nothing has been touched."""
         if self._watch is None or self._watch.changed():
             self._read_anew()
         return [self._reading, *(torch.cat(list(map(_bytes, tensors))) for tensors in self._far.values())]
@@ -111,7 +111,7 @@ class AttributeReader:
 
 
 def _library_weights(value: Any) -> list[Tensor]:
-    """Those of a library's own layer. Reading all of them would cost as much as a step."""
+    """The weights of a library's own layer, which are not read whole: that would cost as much as a step."""
     if not isinstance(value, nn.Module) or not _MODEL_LIBRARIES.match(type(value).__module__):
         return []
     parameters, buffers = ([each for each in own.values() if each is not None] for own in _torch.tensor_tables(value))
@@ -155,7 +155,7 @@ def _read(root: Any, watch: Watch, read_tensor: Callable[[Tensor, bool], Reading
 
 
 def _parts(value: Any, watch: Watch) -> list[Any] | None:
-    """All that it holds, which is watched from now on. None if only its identity can be compared."""
+    """All that a value holds, which is watched from now on. None if only its identity can be compared."""
     if isinstance(value, nn.Module):
         return _attributes_of(value, watch)
     if isinstance(value, dict):
@@ -224,7 +224,7 @@ def _is_users_module(name: str) -> bool:
 
 
 def _variables_of(function: FunctionType, watch: Watch) -> list[Any]:
-    """Of a hook or a processor's method: its closure, its defaults, the globals that it names, and those of modules."""
+    """What a user's function can read: its closure, its defaults, the globals that it names, and those of modules."""
     table, cells = function.__globals__, function.__closure__ or ()
     names = list(dict.fromkeys(name for code in nested_code(function.__code__) for name in code.co_names))
     tables, pending = {id(table): table}, [*map(_held_by, cells), *map(table.get, names)]

@@ -47,14 +47,14 @@ def check(denoisers: Mapping[str, nn.Module], options: Options) -> None:
 
 
 def executor_kind(model: nn.Module, options: Options) -> type[BlockExecutor] | None:
-    """For a model that is compiled whole, if the cache needs one of its own."""
+    """The executor that the cache needs for a model that is compiled whole, or None if the usual one will do."""
     settings = options.step_cache
     taps = settings and settings.threshold and deep_layers(model) and _policy(settings, model).last_blocks
     return TappedExecutor if taps and not _why_not(model, settings) else None  # type: ignore[arg-type]
 
 
 def install(model: nn.Module, state: ComponentState) -> None:
-    """After its executors are in place."""
+    """Fills the places `step` and `skip` of a model's chains. Its executors must be in place already."""
     if (settings := state.options.step_cache) is None:
         return
     if reason := _why_not(model, settings):
@@ -98,7 +98,7 @@ def _why_not(model: nn.Module, settings: StepCacheSettings) -> str | None:
 
 
 def _stacked_blocks(model: nn.Module) -> dict[nn.Module, str]:
-    """Each with the path of its stack."""
+    """The blocks of a model's large stacks, each with the path of its stack."""
     stacks = defaultdict(list)
     for block in find_blocks(model):
         if block.path and not is_autoencoder(model):

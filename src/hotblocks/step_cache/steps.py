@@ -47,6 +47,8 @@ def _steady_arguments(given: dict[str, Any], first: str) -> Reading:
 
 
 class _Calls(threading.local):
+    """The steady arguments of this thread's latest calls of a ControlNet."""
+
     def __init__(self) -> None:
         self.readings: deque[Reading] = deque(maxlen=MOST_BRANCHES)
 
@@ -107,7 +109,7 @@ class StepReader:
         return cache.run(lambda cached: self.attempt(cached, rest, call), times, conditions, models)
 
     def attempt(self, cached: CachedCall | None, rest: Rest, call: ForwardCall) -> tuple[bool, Any]:
-        """Whether the result is sound, and the result."""
+        """Runs the model once. Returns whether the result is sound, and the result."""
         self.cache.current.cached = cached
         try:
             result = rest(call)

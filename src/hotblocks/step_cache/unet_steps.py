@@ -25,7 +25,7 @@ _SCALE = 5
 
 @dataclass
 class _Path:
-    """Of the input, through one picture."""
+    """How far a UNet's input has moved during one picture."""
 
     origin: Tensor
     latest: Tensor
@@ -34,6 +34,8 @@ class _Path:
 
 
 class UnetStepReader(StepReader):
+    """A `StepReader` that decides by a UNet's input, and can answer a call without running any layer."""
+
     def attempt(self, cached: CachedCall | None, rest: Rest, call: ForwardCall) -> tuple[bool, Any]:
         if cached is None:
             return super().attempt(cached, rest, call)
@@ -68,7 +70,7 @@ def _decide(cached: CachedCall, sample: Tensor) -> None:
 
 
 class _Forecast:
-    """A predicted noise follows its input. Without that, an error in the input would grow over the skipped steps.
+    """Predicts a UNet's result. It follows the input, or an error there would grow over the skipped steps.
 
     A computed step shows how far off the skipped ones were. A sampler adds its steps up, so adding what they lacked to
     this one brings the picture back to its course. On the trained DDPM model that is worth 3 to 6 dB.

@@ -16,6 +16,8 @@ from hotblocks.compiler.backends.engines import Interface, Weightless
 
 
 class Backend(Protocol):
+    """The functions that each back end's module has."""
+
     def why_unusable(self, device: torch.device) -> str | None:
         """What this machine lacks for building, and how to get it."""
 

@@ -57,6 +57,8 @@ def load(folder: Path) -> Function:
 
 
 class _Module:
+    """The `self` of a stored graph's `forward`, which holds its constants and subgraphs."""
+
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
 

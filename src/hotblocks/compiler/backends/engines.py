@@ -17,12 +17,14 @@ from hotblocks._torch import Function
 
 @dataclass(frozen=True)
 class Weightless:
-    """A stored graph. Given a call's tensors and which of them are constant, `bind` makes a function of the rest."""
+    """An engine's graph without its weights. `bind` fixes some of a call's tensors, and takes the rest as inputs."""
 
     bind: Callable[[list[Tensor], Sequence[int]], Function]
 
 
 class Axis(NamedTuple):
+    """A dynamic axis of an exported file's input: its name and its range."""
+
     label: str
     least: int
     most: int
@@ -51,9 +53,11 @@ def as_program(
     constants: Mapping[int, str],
     dynamic: Sequence[dict[int, Any]] = (),
 ) -> ExportedProgram:
-    """`constants` names the tensors that the program holds. The rest are its inputs, with those `dynamic` axes."""
+    """Exports a function. It holds the tensors that `constants` names, and takes the rest, with `dynamic` axes."""
 
     class Bound(nn.Module):
+        """The function as a module, with the constants as its buffers."""
+
         def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
             given = iter(inputs)
             operands = [
@@ -92,7 +96,7 @@ def program_of(
 
 
 def example_sizes(sizes: Sequence[int | torch.SymInt]) -> list[Any]:
-    """`int` would fix a symbolic size to its example for good."""
+    """The sizes that were traced at. `int` would fix a symbolic size to its example for good."""
     return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
 
 

@@ -36,7 +36,7 @@ def build(graph: fx.GraphModule, folder: Path, mode: str) -> None:
 
 
 def tune(folder: Path, tensors: list[torch.Tensor]) -> None:
-    """Inductor picks each Triton kernel's launch settings at its first run. The picks are kept, with their binaries."""
+    """Runs the graph once, so that Inductor picks its Triton kernels' launch settings. Keeps those and the binaries."""
     with plain_inductor_folders(), torch.no_grad(), torch.autocast("cuda", enabled=False):
         with _torch.loaded_triton_kernels() as found:
             function = _torch.inductor_load(folder / "graph.bin")

@@ -94,7 +94,7 @@ def _relabelled(size: Any, labels: dict[str, str]) -> Any:
 
 
 def _bind(stored: bytes, tensors: list[Tensor], constants: Sequence[int]) -> Function:
-    """The weights are handed over in memory, since a serialised model cannot pass 2 GB."""
+    """An engine with these tensors as constants. They are passed in memory, as a serialised model ends at 2 GB."""
     import onnx
 
     runtime, model = library(), onnx.load_model_from_string(stored)

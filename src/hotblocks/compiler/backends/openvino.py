@@ -90,7 +90,7 @@ def _convert(program: ExportedProgram) -> Any:
 
 
 def _split_by_slicing(graph: fx.Graph) -> None:
-    """The front end splits only into parts of a fixed size, and models halve their batch."""
+    """Turns splits of a symbolic size into slices. The front end has only fixed splits, and models halve batches."""
 
     def part(tensor: Any, size: Any, axis: int, index: int) -> Any:
         return aten.slice.Tensor(tensor, axis, size * index, size * (index + 1))
@@ -114,7 +114,7 @@ def _bind(graph: bytes, numbers: bytes, tensors: list[Tensor], constants: Sequen
 
 
 def _shared(tensor: Tensor) -> Any:
-    """By way of bytes, since numpy has no bfloat16."""
+    """An OpenVINO tensor on the same memory. It goes by way of bytes, since numpy has no bfloat16."""
     openvino = library()
     flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])  # An expanded timestep has a stride of 0.
     memory = flat.view(torch.uint8).numpy()

@@ -33,7 +33,7 @@ def plain_scratch(*preferred: Path) -> tempfile.TemporaryDirectory[str]:
 
 @contextmanager
 def plain_inductor_folders() -> Iterator[None]:
-    """Within it, Inductor reaches its cache through a link, if the cache's own path will not do."""
+    """Has Inductor reach its cache through a symbolic link, if the cache's own path is not plain."""
     with ExitStack() as undo:
         if not is_plain(tempfile.gettempdir()):  # where they are kept, whatever the cache's path
             undo.enter_context(_torch.without_precompiled_headers())

@@ -29,7 +29,7 @@ def why_unusable(device: torch.device) -> str | None:
 
 
 def build(graph: fx.GraphModule, folder: Path, mode: str) -> None:
-    """An engine holds its weights, so only the graph is stored."""
+    """Stores only the graph, since an engine holds its weights."""
     eager.build(graph, folder, mode)
 
 
@@ -38,7 +38,7 @@ def load(folder: Path) -> Weightless:
 
 
 def write(program: ExportedProgram, interface: Interface, folder: Path) -> None:
-    """As one plain engine: Torch-TensorRT's own file format is a pickle."""
+    """Writes one plain engine, since Torch-TensorRT's own file format is a pickle."""
     compiled = _compile(program, list(interface.inputs.values()), require_full_compilation=True)
     calls = [node for node in compiled.graph.find_nodes(op="call_module", sort=False) if "_run_on_acc" in node.name]
     inputs = compiled.graph.find_nodes(op="placeholder")

@@ -114,7 +114,7 @@ class PureGraph:
         self.keeps_part_of_its_gradient = any(len(nodes[at].users) > 1 for at in trained)
 
     def _copy(self, old: fx.Graph, inputs: list[fx.Node], sizes: dict[str, tuple[fx.Node, str, int]]) -> fx.Graph:
-        """The copy has none of Dynamo's notes, which hold fake tensors and the block itself."""
+        """Copies the graph into this form, without Dynamo's notes, which hold fake tensors and the block itself."""
         new = fx.Graph()
         copies = {inputs[at]: new.placeholder(f"input_{at}") for at in (*self._weights, *self._inputs.values())}
         scales = {node: new.placeholder(f"scale_{at}") for at, node in enumerate(filter(_applies_a_scale, old.nodes))}

@@ -39,7 +39,7 @@ def _arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 class Capture:
-    """One way through a block's code. It serves every block and call that pass its guards."""
+    """Dynamo's trace of one path through a block's code. It serves every block and call that pass its guards."""
 
     def __init__(self, block: BlockSnapshot, args: tuple[Any, ...], kwargs: dict[str, Any], *, symbolic: bool) -> None:
         try:
@@ -71,7 +71,7 @@ class Capture:
         )
 
     def call(self, block: BlockSnapshot, args: tuple[Any, ...], kwargs: dict[str, Any], run: RunGraph) -> Any:
-        """Side effects come after the graph, so if `run` raises, nothing has happened."""
+        """Runs the graph with `run`, and then the side effects. So if `run` raises, nothing has happened."""
 
         def run_graph(inputs: tuple[Any, ...]) -> Sequence[Any]:
             assert self._graph is not None
@@ -86,7 +86,7 @@ class Capture:
 
 
 def _watch_definitions(captured: _torch.DynamoCapture) -> list[Watch]:
-    """Dynamo's guards trust methods and torch's functions to stay as they are, and a name that is absent to stay so."""
+    """Watches for what Dynamo's guards miss: a replaced method or torch function, or a name that appears."""
     texts = (text for code in captured.inlined for text in (*code.co_names, *code.co_consts))
     names = frozenset(text for text in texts if isinstance(text, str))
     if "move_to_end" in names:

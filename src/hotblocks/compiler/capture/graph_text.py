@@ -16,7 +16,7 @@ from hotblocks.errors import CannotCompileError
 
 
 def describe(module: fx.GraphModule) -> tuple[str, set[Any], set[str]]:
-    """Its text, the Python functions that it calls, and the names of the methods that it calls."""
+    """A graph's text, the Python functions that it calls, and the names of the methods that it calls."""
     fingerprinter = Fingerprinter(Watch())
     methods: set[str] = set()
     text = _text(module, fingerprinter, methods)
@@ -50,7 +50,7 @@ def _attribute_text(value: Any, fingerprinter: Fingerprinter, methods: set[str])
 
 
 def _plain(value: Any) -> Any:
-    """With Python's own lists and dicts in place of fx's."""
+    """The value, with Python's own lists and dicts in place of fx's."""
     if isinstance(value, dict):
         return {key: _plain(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
@@ -59,7 +59,7 @@ def _plain(value: Any) -> Any:
 
 
 class PickledGraph:
-    """Unpickles as the same graph. fx's own pickle is source code, which it traces again."""
+    """A wrapper that unpickles as the same graph. fx's own pickle is source code, which it traces again."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
@@ -81,6 +81,8 @@ class PickledGraph:
 
 
 class _Result:
+    """A reference to an earlier node, by its position."""
+
     def __init__(self, position: int) -> None:
         self.position = position
 

@@ -27,7 +27,7 @@ _loaded: dict[str, bytes] = {}  # by namespace. The file may be evicted before a
 
 
 class KernelBuildError(Exception):
-    """The compiler's first complaint."""
+    """The kernels did not compile. The message is the compiler's first complaint."""
 
 
 def suit_this_machine() -> bool:

@@ -62,7 +62,7 @@ def rewrite(module: fx.GraphModule, backend: str) -> list[str]:
 
 
 def _allow_other_strides(graph: fx.Graph) -> None:
-    """A rewritten operation may lay its result out differently, which neither views nor the caller expect."""
+    """Mends views and outputs for a rewritten operation, which may lay its result out differently."""
     for node in calls_to(graph, aten.view.default, _torch.UNSAFE_VIEW):
         node.target = aten.reshape.default
     for reader in (*calls_to(graph, aten.view_as_complex.default, aten.as_strided.default), graph.output_node()):

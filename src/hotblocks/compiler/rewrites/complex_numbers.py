@@ -18,6 +18,8 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class _Parts:
+    """A complex tensor as two real ones."""
+
     real: Any
     imag: Any
 
@@ -55,7 +57,7 @@ _PARTWISE = {
 
 
 def lower_complex_numbers(graph: fx.Graph) -> bool:
-    """All or nothing: one operation without a rule leaves the graph to torch's complex kernels."""
+    """Lowers every complex operation, or none: one without a rule leaves the graph to torch's complex kernels."""
     involved = [node for node in graph.nodes if _is_complex(node) or any(map(_is_complex, node.all_input_nodes))]
     if not involved or not all(map(_has_rule, involved)):
         return False

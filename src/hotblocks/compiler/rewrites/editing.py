@@ -44,7 +44,7 @@ def is_cpu_float32(*nodes: Any) -> bool:
 
 
 def is_surely(condition: bool | torch.SymBool) -> bool:
-    """Whether it holds at every size. Asking adds no guard."""
+    """Whether a condition holds at every size. Asking adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow, and a warm start needs none
 
     return statically_known_true(condition)

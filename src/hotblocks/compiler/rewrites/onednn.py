@@ -19,7 +19,7 @@ def has_onednn() -> bool:
 
 
 def use_onednn_convolutions(graph: fx.Graph) -> bool:
-    """Keeps activations channels-last throughout, without a channels-last copy of every weight in the graph."""
+    """Sends convolutions to oneDNN, which keeps activations channels-last with no such copy of each weight."""
     changed = False
     for node in calls_to(graph, aten.conv2d.default) if has_onednn() else []:
         given = arguments(node)
@@ -38,7 +38,7 @@ def _convolve(image: fx.Proxy, *operands: object) -> fx.Proxy:
 
 
 def _mkl_is_slow() -> bool:
-    """torch multiplies float32 with MKL. On a Zen 4, oneDNN does the same products 1.15 to 1.45 times as fast."""
+    """Whether oneDNN beats MKL, torch's choice for float32. On a Zen 4 it is 1.15 to 1.45 times as fast."""
     return "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

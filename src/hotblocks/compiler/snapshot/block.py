@@ -96,7 +96,7 @@ class BlockSnapshot:
         return type(module).forward(module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For the process that builds its graph, which gets no objects that the key leaves out."""
+        """Pickles it for the process that builds its graph, without the objects that the key leaves out."""
         module = self.with_weights(self.weights())
         for path, layer in module.named_modules():
             for name, value in list(vars(layer).items()):
@@ -183,7 +183,7 @@ class BlockSnapshot:
     def _spell_attributes(
         self, fingerprinter: Fingerprinter, attributes: list[_Attribute], code: Code | None
     ) -> list[_Attribute]:
-        """Those that `code` can read. Returns the rest, which more code may yet read."""
+        """Spells the attributes that `code` can read. Returns the rest, which more code may yet read."""
         rest = []
         for attribute in attributes:
             path, name, value = attribute
@@ -199,7 +199,7 @@ class BlockSnapshot:
         return rest
 
     def _spell_config(self, fingerprinter: Fingerprinter, config: dict[str, Any], code: Code | None) -> str:
-        """diffusers' config holds each setting twice, as an item and as an attribute, and either can be assigned."""
+        """Spells a diffusers config. It holds each setting as an item and as an attribute, and either can change."""
         if code is None:
             Fingerprinter(self._watch).spell(config)  # to watch it
         settings = [
@@ -210,7 +210,7 @@ class BlockSnapshot:
         return json.dumps(settings, sort_keys=True, default=fingerprinter.spell)
 
     def _matters(self, name: str, value: Any, code: Code | None) -> bool:
-        """An index, a label or a record of arguments that no code names must not stop blocks from sharing a graph."""
+        """Whether an attribute is in the key. An index or label that no code names must not split a graph in two."""
         if code and (name in code.names or code.foreign or self._with_other_forward):  # Foreign code can read any.
             return True
         is_record = name.startswith("_") or name == "lora_scale"  # what `fuse_lora` was last given

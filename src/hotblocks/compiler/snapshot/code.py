@@ -30,6 +30,8 @@ _IMPORT = dis.opmap["IMPORT_NAME"]
 
 @dataclass(frozen=True)
 class Code:
+    """The fingerprint of all the code that some classes and functions can reach."""
+
     digest: str
     names: frozenset[str]  # every attribute that library code could read by name
     files: frozenset[tuple[str, str]]  # those that were read, each with its package
@@ -51,6 +53,8 @@ def read_code(definitions: frozenset[Any], names: frozenset[str] = frozenset()) 
 
 
 class _Reader:
+    """Builds a `Code`, by following names from function to function until no new one turns up."""
+
     def __init__(self, names: frozenset[str]) -> None:
         self.watch = Watch()
         self.fingerprinter = Fingerprinter(self.watch, in_library=True)
@@ -106,7 +110,7 @@ class _Reader:
             self._read_binding(owner.__module__, f"{owner.__name__}.{name}", _function_in(vars(owner)[name]))
 
     def _check_special_method(self, owner: type, name: str) -> None:
-        """Constructors and operators are not followed, since a layer's `__init__` names every other kind of layer."""
+        """Checks that a special method is unpatched. It is not followed: an `__init__` names every kind of layer."""
         self.watch.add_entry(vars(owner), name)
         member = _function_in(vars(owner)[name])
         is_generated = "__dataclass_fields__" in vars(owner) and "<string>" in repr(getattr(member, "__code__", ""))
@@ -146,7 +150,7 @@ class _Reader:
                 self._read_binding(home, f"{home}.{name}", value)
 
     def _read_binding(self, home: str, label: str, value: Any) -> None:
-        """One global or class member of the module `home`."""
+        """Reads one global or class member of the module `home`."""
         package = _origin(value)
         is_from_outside = not is_library(package) and is_library(home.partition(".")[0])
         if is_from_outside and (version := imported_version(home, package)):
@@ -162,7 +166,10 @@ class _Reader:
             self.facts.add(f"{label}={text}")
 
     def _check_imports(self, module: types.ModuleType, names: tuple[str, ...]) -> None:
-        """What a function imports as it runs adds no facts, since another process may not have imported it yet."""
+        """Checks that what a function imports as it runs is unpatched.
+
+        A library's own function adds no fact, since another process may not have imported it yet.
+        """
         for name in names:
             if isinstance(value := vars(module).get(name), types.FunctionType) and self._is_new((module, name)):
                 self.watch.add_entry(vars(module), name)
@@ -178,7 +185,7 @@ def _origin(value: Any) -> str | None:
 
 
 def _is_or_holds_code(value: Any) -> bool:
-    """The other globals of torch and Python are constants, or switches that `environment.settings` reads."""
+    """Whether a global of torch or Python matters. The rest are constants, or in `environment.settings`."""
     is_namespace = isinstance(value, types.ModuleType | types.SimpleNamespace)
     return callable(value) or is_namespace or not is_library(package_of(type(value)))
 

@@ -86,7 +86,7 @@ def _is_as_installed(package: str, file: str) -> bool:
 
 @functools.cache
 def _recorded_hashes(package: str) -> frozenset[str]:
-    """An editable install records none of its sources."""
+    """The hashes of a package's files, as its installer recorded them. An editable install records no sources."""
     try:
         record = metadata.distribution(package).read_text("RECORD") or ""
     except metadata.PackageNotFoundError:

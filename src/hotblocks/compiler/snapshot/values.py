@@ -49,7 +49,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 class Fingerprinter:
-    """Spells values out. It collects the classes and functions that it meets, and watches what can change.
+    """Spells values as text, collects the classes and functions that it meets, and watches what can change.
 
     It knows a fixed list of kinds. Any other value is *foreign*: it is named in `foreign`, nothing in it is watched,
     and its text holds in this process only.
@@ -79,7 +79,7 @@ class Fingerprinter:
             self._open.remove(id(value))
 
     def _definition(self, value: type | types.FunctionType) -> str:
-        """Closures differ under one name."""
+        """What follows the name of a class or function: for a function, a digest, since closures share names."""
         package = package_of(value)
         if not is_library(package):
             if isinstance(value, type):
@@ -157,7 +157,7 @@ class Fingerprinter:
         return ",".join(f"{self.spell(key)}:{self.spell(member)}" for key, member in table.items())
 
     def _outline(self, value: Any) -> str:
-        """An instance of a foreign class. Two that hold the same have one text, and so share a bundle's graph."""
+        """The text of a foreign class's instance. Two that hold the same have one text, and share a bundle's graph."""
         name = self._refuse(value, f"a {type(value).__name__}")
         if any(base is not object and "__dict__" not in dir(base) for base in type(value).__mro__):
             return name

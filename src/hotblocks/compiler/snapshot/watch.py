@@ -1,4 +1,4 @@
-"""Notice cheaply that something which a graph was traced from has changed."""
+"""Notices cheaply that something which a graph was traced from has changed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _getter = functools.cache(attrgetter)
 
 
 class Watch:
-    """Remembers objects by identity. `changed` runs before every block call, so its usual loops are all in C.
+    """Tells whether any of some objects has changed. It runs before every block call, so its usual loops are in C.
 
     What a plain dict holds is compared only once the dict's version says that it has been written to.
     """
@@ -86,6 +86,8 @@ class Watch:
 
 
 class _Contents:
+    """The members of some collections and the entries of some tables, remembered by identity."""
+
     def __init__(self) -> None:
         self._views: list[Iterable[Any]] = []
         self._members: list[Any] = []
@@ -114,6 +116,8 @@ class _Contents:
 
 
 class _Reading:
+    """A function's results as an iterable, which calls the function each time."""
+
     def __init__(self, read: Callable[[], Iterable[Any]]) -> None:
         self._read = read
 
@@ -123,9 +127,11 @@ class _Reading:
 
 @functools.cache
 def versions_follow_attributes() -> bool:
-    """In the first releases of Python 3.13, setting an attribute leaves the version of an object's dict as it was."""
+    """Whether setting an attribute changes the version of an object's dict. In early Python 3.13 it does not."""
 
     class Probe:
+        """An object with one attribute."""
+
         def __init__(self) -> None:
             self.value = 0
 

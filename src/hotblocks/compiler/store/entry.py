@@ -25,12 +25,16 @@ class UnsoundEntryError(Exception):
 
 @dataclass(frozen=True)
 class Usage:
+    """An entry's size and time of last use, by which the store evicts."""
+
     bytes: int
     last_used: float
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One stored graph's folder."""
+
     folder: Path
 
     @classmethod
@@ -80,7 +84,7 @@ class Entry:
         return os.path.lexists(self.folder)
 
     def usage(self) -> Usage | None:
-        """None once it is gone."""
+        """Its size and time of last use, or None once it is gone."""
         try:
             status = self.folder.lstat()
             files = list(self.folder.iterdir()) if os.access(self.folder, os.R_OK | os.X_OK) else []
@@ -89,13 +93,13 @@ class Entry:
             return None
 
     def record_use(self) -> None:
-        """In the folder's modification time, since access times are often off. A read-only store stays untouched."""
+        """Notes a use in the folder's modification time, as access times are often off. Not in a read-only store."""
         with contextlib.suppress(OSError):
             if os.access(self._root, os.W_OK):
                 os.utime(self.folder)
 
     def remove(self) -> bool:
-        """Whether this call removed it. A rename comes first, so that a reader finds all of it or none."""
+        """Removes it, and says whether this call did. A rename comes first, so a reader finds all of it or none."""
         aside = self.folder.with_name(f"{REMOVED}{uuid.uuid4().hex}")
         try:
             self.folder.rename(aside)

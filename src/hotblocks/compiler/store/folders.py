@@ -46,6 +46,8 @@ def size_cap() -> int:
 
 
 class Store:
+    """The folder of all stored graphs, with a `KeyFolder` for each key."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -66,7 +68,7 @@ class Store:
         return dict(sorted(found, key=lambda pair: pair[1].last_used))
 
     def open_for_writing(self) -> None:
-        """Raises OSError if it is read-only or somebody else's."""
+        """Makes the store's folder. Raises OSError if it is read-only or somebody else's."""
         permissions.claim(self.root)
         tempfile.TemporaryFile(dir=self.root).close()  # permission bits miss read-only mounts
 
@@ -95,17 +97,17 @@ class Store:
 
 
 class KeyFolder:
-    """The entries of one key: a block, called one way. They differ in sizes, and in what they were built with."""
+    """The entries of one key, which is a block called one way. They differ in sizes, and in what built them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._root = folder, folder.parent
 
     def entries(self) -> list[Entry]:
-        """Safe without the lock, since an entry appears and goes whole, by a rename."""
+        """Lists its entries. That needs no lock, since an entry appears and goes whole, by a rename."""
         return list(map(Entry, _folders(self.folder, _ENTRY_NAME)))
 
     def why_refused(self) -> str | None:
-        """Whoever can write to a folder above an entry can swap the entry between its check and its use."""
+        """Why this folder is not trusted. Whoever can write above an entry can swap it between check and use."""
         for folder in (self._root, self.folder):
             try:
                 if reason := permissions.why_untrusted(folder, self._root):
@@ -126,7 +128,7 @@ class KeyFolder:
 
     @contextlib.contextmanager
     def locked(self, while_waiting: Callable[[], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
-        """The operating system frees this lock when its holder dies, and the next holder clears up after it."""
+        """Holds this folder's lock. The system frees it if its holder dies, and the next holder clears up."""
         if (lock := self._take()) is None:
             with while_waiting():
                 while (lock := self._take()) is None:

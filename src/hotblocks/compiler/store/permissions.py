@@ -40,7 +40,7 @@ def is_ours(path: Path) -> bool:
 
 
 def claim(folder: Path, mode: int = 0o700) -> None:
-    """Make it a folder that only this user can write to. Who may read one that exists is its owner's choice."""
+    """Makes a folder that only this user can write to. Who may read an existing one is its owner's choice."""
     if not folder.is_dir():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.chmod(mode)  # whatever the umask
@@ -51,5 +51,5 @@ def claim(folder: Path, mode: int = 0o700) -> None:
 
 
 def folder_mode(root: Path) -> int:
-    """What is added to a store is as readable as the store, so that one opened to other users stays open."""
+    """The mode for a new folder: as readable as the store, so that one opened to other users stays open."""
     return 0o700 | root.stat().st_mode & _OTHERS_READ

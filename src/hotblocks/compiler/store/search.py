@@ -16,7 +16,7 @@ from hotblocks.errors import first_line
 
 @dataclass
 class SearchResult:
-    """What a look through the store found."""
+    """What a look through a key folder found: a graph, or the reasons why none serves."""
 
     graph: Graph | None = None
     entry: Entry | None = None
@@ -27,7 +27,7 @@ class SearchResult:
 
 
 def search_key_folder(key_folder: KeyFolder, request: GraphRequest) -> SearchResult:
-    """Takes no lock and writes nothing."""
+    """Looks for an entry that serves the request. It takes no lock and writes nothing."""
     # Listed first: a folder that appeared after its check would go unchecked.
     entries = key_folder.entries()
     search = SearchResult(refusal=key_folder.why_refused())

@@ -1,4 +1,4 @@
-"""Gives all blocks of a class the same room for adapters, so that they share one graph."""
+"""Pads the adapters of all blocks of a class to the same layers and rank, so that they share one graph."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _NOTHING_TO_FILL = nullcontext()
 
 @dataclass(frozen=True)
 class Padding:
+    """The layers, rank and dtype that a class of blocks has room for."""
+
     paths: frozenset[str]
     rank: int
     dtype: torch.dtype
@@ -66,7 +68,7 @@ class Adaptation:
     def __init__(
         self, reading: BlockAdapters, workspace: Workspace | None = None, witness: BlockAdapters | None = None
     ) -> None:
-        """A block with no adapter of its own has room because of another, its `witness`."""
+        """A block with no adapter of its own is padded because of another block, its `witness`."""
         self._reading, self._workspace, self._witness = reading, workspace, witness
         self.substitutes: dict[str, nn.Module] = {path: reading.layers[path] for path in reading.wrapped}
         self._terms = [term for terms in reading.terms.values() for term in terms]
@@ -122,7 +124,7 @@ def _identities(factors: list[Tensor]) -> list[Any]:
 
 
 class Families:
-    """One model's blocks, by class."""
+    """Keeps one model's blocks by class, with each class's padding and workspaces."""
 
     def __init__(self) -> None:
         self._readings: dict[type, dict[nn.Module, BlockAdapters | None]] = defaultdict(dict)
@@ -157,7 +159,7 @@ class Families:
             return Adaptation(own, workspace, None if own.terms else adapted[0])
 
     def _padding_for(self, kind: type, adapted: list[BlockAdapters]) -> Padding:
-        """The least of those used before that will do, since its graph exists; or else one that holds them too."""
+        """The smallest earlier padding that will do, since its graph exists, or else a new one that covers them too."""
         layers = [terms for reading in adapted for terms in reading.terms.values()]
         rank = max(sum(term.rank for term in terms) for terms in layers)
         dtype = functools.reduce(torch.promote_types, {term.down.weight.dtype for terms in layers for term in terms})  # type: ignore[arg-type]

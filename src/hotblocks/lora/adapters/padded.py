@@ -21,7 +21,7 @@ class Padded(nn.Module):
         self.training = False  # `eval` would also set the base layer's mode, which is the model's
 
     def __getattr__(self, name: str) -> Any:
-        """Blocks read their layers' `weight` and sizes."""
+        """Passes other attributes on to the base layer, since blocks read their layers' `weight` and sizes."""
         try:
             return super().__getattr__(name)
         except AttributeError:

@@ -24,7 +24,7 @@ class Term:
 
 
 class BlockAdapters:
-    """Only plain LoRA on linear layers and convolutions is read. Other kinds are traced as peft wrote them."""
+    """The plain LoRAs on a block's linear layers and convolutions. Other kinds are traced as peft wrote them."""
 
     def __init__(self, block: nn.Module) -> None:
         self.layers: dict[str, Any] = {}  # by path: those that could take an adapter, less peft's wrapper

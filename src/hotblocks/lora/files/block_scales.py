@@ -12,7 +12,7 @@ _BLOCKS = ("down_blocks", "mid_block", "up_blocks")
 
 
 def set_adapters(pipe: Any, adapter_names: str | list[str], adapter_weights: Any = None) -> None:
-    """Layers such as `conv_in` get a scale of 1, as do the blocks that are not named."""
+    """Sets adapters with a scale for each block. Layers such as `conv_in`, and blocks that are not named, get 1."""
     from diffusers.loaders.unet_loader_utils import _maybe_expand_lora_scales
     from diffusers.utils import set_weights_and_activate_adapters
 

@@ -16,6 +16,8 @@ _ATTRIBUTE = "_hotblocks_call_scale"
 
 
 class _CallScale:
+    """Hooks that multiply a text encoder's LoRA scales by the running call's `scale`, and set them back."""
+
     def __init__(self, encoder: nn.Module) -> None:
         self._scaled_by: set[type] = set()
         self._changes: list[tuple[dict[str, float], str, float, float]] = []

@@ -81,7 +81,7 @@ class LayerChange:
 
 
 def weight_change(tensors: Mapping[str, Tensor], rows: Rows | None) -> Tensor | None:
-    """As a matrix, before any DoRA's scaling."""
+    """The change to a weight, as a matrix, before any DoRA's scaling."""
     terms = []
     if "up" in tensors:
         product = tensors["up"] @ tensors["down"]

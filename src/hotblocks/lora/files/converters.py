@@ -37,7 +37,7 @@ _OUTPUT = re.compile(r"(.+?)(?:[._]lora(?:_linear_layer)?\.up|\.lora_B|\.lora_up
 
 @dataclass(frozen=True)
 class _Way:
-    """One way to ask."""
+    """One way to spell a layer's name for a converter."""
 
     form: str  # "given", "kohya", "comfy", or "model" for the converter of whole models
     dots: tuple[int, ...] | None = None  # which of a kohya name's underscores are dots; None for the usual ones
@@ -45,7 +45,7 @@ class _Way:
 
 
 def translate(changes: Sequence[LayerChange], target: Target, names: Names) -> dict[LayerChange, Splits]:
-    """For those that a converter knows. A split's name is the model's own, unless the model has no such layer."""
+    """The layers that each change belongs to, where a converter knows. Each has the model's name, if it has one."""
     asker = _Asker(target, names)
 
     def open_among(some: Sequence[LayerChange]) -> list[LayerChange]:
@@ -79,6 +79,8 @@ def split_by_size(layers: Sequence[str], height: int, target: Target) -> Splits 
 
 
 class _Asker:
+    """Sends probes through diffusers' converters, and collects the layers and rows that they come back as."""
+
     def __init__(self, target: Target, names: Names) -> None:
         self._target, self._names = target, names
         self.answers: dict[LayerChange, Splits] = {}
@@ -86,7 +88,7 @@ class _Asker:
         self._company = cache(self._find_company)
 
     def ask(self, changes: list[LayerChange], way: _Way) -> bool:
-        """Whether any was settled."""
+        """Asks about these changes in one spelling. Returns whether any was settled."""
         probes = (_probes(change, way, number) for number, change in enumerate(changes))
         state, before = {key: probe for each in probes for key, probe in each.items()}, len(self.settled)
         company = self._company(way.form) if state else {}
@@ -147,7 +149,7 @@ class _Asker:
 
 
 def is_known_to_converter(change: LayerChange, splits: Splits) -> bool:
-    """Most converters pass on a name that they do not know, with at most its first parts replaced."""
+    """Whether a converter renamed the layer. Most pass an unknown name on, with at most its first parts replaced."""
     last = flat_name(change.name).rpartition("_")[2]
     return any(flat_name(name).rpartition("_")[2] != last for name, _ in splits)
 

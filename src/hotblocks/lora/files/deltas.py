@@ -22,7 +22,7 @@ from hotblocks.lora.files.names import without_compile_prefix
 
 
 def holds(model: nn.Module, adapter_name: str | None = None) -> bool:
-    """Whether it has a layer of ours: for that adapter, or at all."""
+    """Whether a model has a `DeltaLayer`: for that adapter, or at all."""
     layers = (layer for layer in model.modules() if isinstance(layer, DeltaLayer))
     return any(adapter_name is None or adapter_name in layer.scaling for layer in layers)
 
@@ -48,7 +48,7 @@ def set_aside(models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def register(model: Any, adapter_name: str) -> None:
-    """diffusers knows an adapter by its entry in `peft_config`, which only plain factors have made so far."""
+    """Adds the adapter to `peft_config`, by which diffusers knows it. Only plain factors have done so already."""
     vars(model).setdefault("peft_config", {}).setdefault(adapter_name, LoraConfig(target_modules=[]))
     vars(model)["_hf_peft_config_loaded"] = True
 
@@ -60,7 +60,7 @@ def activate(model: nn.Module, adapter_names: list[str]) -> None:
 
 
 def keep_swapped_alpha(model: nn.Module, adapter_name: str) -> None:
-    """peft's hot swap sets only a layer's scaling, which `set_adapters` would work out again from the old alpha."""
+    """Updates alpha after peft's hot swap, or `set_adapters` would work the scaling out from the old one."""
     for layer in model.modules():
         if isinstance(layer, LoraLayer) and adapter_name in layer.scaling:
             rank = layer.r[adapter_name]
@@ -69,7 +69,7 @@ def keep_swapped_alpha(model: nn.Module, adapter_name: str) -> None:
 
 
 def disable_whole(models: Iterable[nn.Module], adapter_name: str) -> None:
-    """After `disable_lora`, the layers that were there stay off and new ones start on, which would be half a LoRA."""
+    """Disables all of an adapter if part is. After `disable_lora`, old layers stay off and new ones start on."""
     layers = [layer for model in models for layer in model.modules() if isinstance(layer, LoraLayer | DeltaLayer)]
     own = [layer for layer in layers if adapter_name in layer.scaling]
     if any(layer.disable_adapters for layer in own):
@@ -78,7 +78,7 @@ def disable_whole(models: Iterable[nn.Module], adapter_name: str) -> None:
 
 
 def unfuse(model: nn.Module) -> None:
-    """peft unfuses its own layers when an adapter is added, which would leave a LoRA that has ours half fused."""
+    """Unfuses every adapter. peft unfuses only its own layers when one is added, which would leave half fused."""
     if fused := [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer) and layer.merged]:
         warnings.warn(
             "Loading a LoRA unfuses the earlier ones. To keep one fused, call unload_lora_weights after fuse_lora.",
@@ -114,7 +114,7 @@ def insert(model: Any, changes: Mapping[str, LayerChange], adapter_name: str) ->
 
 
 def _as_added(layer: Any, change: LayerChange, squares: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """With what takes the place of the layer's values as a difference from them, and a DoRA's lengths as a gain."""
+    """A change's tensors as additions: new values as differences from the layer's, and a DoRA's lengths as a gain."""
     tensors = dict(change.tensors)
     if "new_weight" in tensors:
         tensors["diff"] = tensors.pop("new_weight").float().cpu() - _weight(layer, change) + tensors.get("diff", 0)
@@ -140,7 +140,7 @@ def _merged(layer: Any, change: LayerChange) -> Tensor:
 
 
 def _weight(layer: Any, change: LayerChange) -> Tensor:
-    """A plain copy, as a matrix."""
+    """A plain copy of a layer's weight, as a matrix."""
     weight = layer.weight
     if not weight.is_floating_point() or (len(weight), weight[0].numel()) != change.matrix:
         raise HotblocksError(

@@ -20,7 +20,7 @@ class MalformedError(Exception):
 
 
 def read_layer(name: str, saved: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """`saved` is by the roles in `keys`, and `config` is the file's peft config."""
+    """One layer's tensors, from those `saved` under the roles in `keys` and from the file's peft `config`."""
     rest = dict(saved)
     numbers = {role: _number(rest.pop(role)) for role in ("alpha", "scale") if role in rest}
     if not all(tensor.is_floating_point() for tensor in rest.values()):
@@ -56,7 +56,7 @@ def read_layer(name: str, saved: Mapping[str, Tensor], config: Mapping[str, Any]
 
 
 def with_components_alpha(change: LayerChange, layer: str, config: Mapping[str, Any]) -> LayerChange:
-    """diffusers' header goes by the model's names, so under another a layer's alpha is known only once it is found."""
+    """Applies the alpha in diffusers' header, which goes by the model's names and so waits for the layer's."""
     prefix, tensors = f"{layer.partition('.')[0]}.", dict(change.tensors)
     has_alpha = change.name.startswith(prefix) or "lora_alpha" in config or change.keys.keys() & {"alpha", "scale"}
     if has_alpha or f"{prefix}lora_alpha" not in config or "up" not in change.keys:
@@ -89,7 +89,7 @@ def _loha(rest: dict[str, Tensor]) -> tuple[dict[str, Tensor], int | None]:
 
 
 def _lokr(rest: dict[str, Tensor]) -> tuple[dict[str, Tensor], int | None]:
-    """Where both sides are saved whole there is no rank, and alpha does not count."""
+    """A LoKr's two factors and its rank. Where both are saved whole there is no rank, and alpha does not count."""
     tensors, rank = {}, None
     for n, side in (("1", "left"), ("2", "right")):
         if f"lokr_w{n}" in rest:
@@ -106,7 +106,7 @@ def _lycoris_pair(rest: dict[str, Tensor], name: str, core_name: str) -> dict[st
 
 
 def _pair(down: Tensor, up: Tensor, core: Tensor | None = None) -> dict[str, Tensor]:
-    """Two matrices. A Tucker decomposition's core holds the convolution's kernel, and goes into `down`."""
+    """The factors as two matrices. A Tucker core holds the convolution's kernel, and goes into `down`."""
     down, up = down.flatten(1), up.flatten(1)
     if core is not None:
         down = torch.einsum("ij...,jk->ik...", core.float(), down.float()).flatten(1)
@@ -122,7 +122,7 @@ def _number(tensor: Tensor) -> float:
 
 
 def _scale_in(config: Mapping[str, Any], layer: str, rank: int | None) -> float:
-    """diffusers saves each component's peft config in the file's header, with the component's name in front."""
+    """A layer's scale by a peft config. diffusers saves one for each component, with that one's name in front."""
     component, _, inner = layer.partition(".")
     for prefix, name in ((f"{component}.", inner), ("", layer)):
         if f"{prefix}lora_alpha" in config and rank:

@@ -62,7 +62,7 @@ class Skipped:
 
 
 def group(state: Mapping[str, Any], metadata: Mapping[str, Any] | None) -> tuple[list[LayerChange], list[Skipped]]:
-    """Each layer's change, and what is none. Tensors that are all zeros need no excuse, so they are not in the rest."""
+    """Each layer's change, and the tensors that cannot be applied, except for those that are all zeros."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
     names: dict[str, str] = {}
     skipped, config = [], dict(metadata or {})
@@ -114,7 +114,7 @@ def _split(key: str, tensor: Tensor) -> tuple[str, str]:
 
 
 def _widened(value: Any) -> Tensor:
-    """torch has next to no arithmetic in fp8, and bf16 holds each of its values."""
+    """The value as a tensor, with fp8 widened to bf16, since torch has next to no arithmetic in fp8."""
     tensor = torch.as_tensor(value)
     return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 

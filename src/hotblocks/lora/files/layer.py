@@ -32,7 +32,7 @@ class Delta(nn.Module):
             self.register_parameter(role, nn.Parameter(tensor, requires_grad=False))
 
     def forward(self) -> dict[str, Tensor]:
-        """Offloading hooks bring a module's weights to the device when it is called."""
+        """Returns the tensors. Calling the module is what makes an offloading hook bring them to the device."""
         return {role: getattr(self, role) for role in self.roles}
 
 
@@ -56,7 +56,7 @@ class DeltaLayer(nn.Module, BaseTunerLayer):
         self._active_adapter, self._disable_adapters = [], False
 
     def __getattr__(self, name: str) -> Any:
-        """Blocks read their layers' sizes and settings."""
+        """Passes other attributes on to the base layer, since blocks read their layers' sizes and settings."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -66,7 +66,7 @@ class DeltaLayer(nn.Module, BaseTunerLayer):
 
     @property
     def r(self) -> dict[str, float]:
-        """diffusers counts its keys to name the next adapter."""
+        """A dict with a key for each adapter, which diffusers counts to name the next."""
         return self.scaling
 
     @property
@@ -75,7 +75,7 @@ class DeltaLayer(nn.Module, BaseTunerLayer):
 
     @property
     def weight(self) -> Tensor:
-        """Some blocks hand a norm's weight to a kernel of their own, so it has the change in it."""
+        """The base layer's weight. A norm's has the change in it, since some blocks hand that to their own kernel."""
         layer: Any = self.get_base_layer()
         return layer.weight if _has_matrix(layer) else self._changed("weight", layer.weight)
 
@@ -148,7 +148,7 @@ class DeltaLayer(nn.Module, BaseTunerLayer):
         return [] if self._disable_adapters else self._to_fuse(None)
 
     def _changed(self, name: str, own: Tensor) -> Tensor:
-        """A norm's weight or bias."""
+        """A norm's weight or bias, with the active adapters' changes added."""
         role, result = "diff" if name == "weight" else "bias", own
         for adapter in self._applied():
             if role in self.lora_deltas[adapter].roles:
@@ -206,7 +206,7 @@ class DeltaLayer(nn.Module, BaseTunerLayer):
 
 
 def has_plain_weight(layer: nn.Module) -> bool:
-    """False if it is quantised, by hotblocks or by another library."""
+    """Whether a layer's weight is unquantised, by hotblocks and by other libraries alike."""
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
     is_torchao = type(weight).__module__.startswith("torchao")
     return weight is not None and weight.is_floating_point() and not is_torchao and not hasattr(weight, "quant_state")
@@ -217,14 +217,14 @@ def _has_matrix(layer: nn.Module) -> bool:
 
 
 def _stored(layer: Any, name: str) -> Tensor:
-    """Under accelerate's sequential offloading, a layer has its values only during its own call."""
+    """A layer's tensor with its values, which accelerate's sequential offloading keeps elsewhere between calls."""
     tensor = getattr(layer, name)
     hook = vars(layer).get("_hf_hook")
     return hook.weights_map[name] if tensor.is_meta and getattr(hook, "weights_map", None) is not None else tensor
 
 
 def _call_with(layer: nn.Module, tensors: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """On a copy, since another thread may be calling the layer."""
+    """Calls a layer with other tensors. It uses a copy, since another thread may be calling the layer."""
     if torch.compiler.is_dynamo_compiling():  # It cannot copy a module, and its graph changes none.
         return torch.func.functional_call(layer, tensors, args, kwargs)
     twin = copy.copy(layer)

@@ -156,7 +156,7 @@ def _apply(
 
 @contextmanager
 def _keeping_first_norms(model: Any) -> Iterator[None]:
-    """Flux's loader notes the norms that it replaces, for unloading. A second LoRA would have it note the first's."""
+    """Keeps Flux's record of the model's own norms, which a second LoRA would overwrite with the first one's."""
     earlier = getattr(model, "_transformer_norm_layers", None)
     yield
     if earlier:
@@ -164,7 +164,7 @@ def _keeping_first_norms(model: Any) -> Iterator[None]:
 
 
 def _check_loaded(pipe: Any, loadable: dict[str, nn.Module], shares: Shares, adapter_name: str) -> None:
-    """diffusers only logs that it has passed over a layer."""
+    """Raises if diffusers has passed over a layer, which it would only log."""
     adapted = {
         without_compile_prefix(name)
         for component, model in loadable.items()
@@ -227,7 +227,7 @@ def _explained(label: str, advice: str = "The pipeline is as it was.") -> Iterat
 
 @contextmanager
 def _without_offloading(pipe: Any, models: Iterable[nn.Module]) -> Iterator[None]:
-    """As diffusers does: an offloading hook knows only the weights that were there when it was made."""
+    """Takes diffusers' offloading off while layers are added: a hook knows only the weights that it was made for."""
     from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
 
     by_model, by_layer, by_group = pipe._optionally_disable_offloading(pipe)
@@ -247,7 +247,11 @@ def _without_offloading(pipe: Any, models: Iterable[nn.Module]) -> Iterator[None
 def _undone_on_error(
     models: Mapping[str, nn.Module], overwritten_adapter: str | None, keys: Collection[str]
 ) -> Iterator[None]:
-    """Holds references, and copies only the weights that get written over: by a hot swap, or by one of `keys`."""
+    """Undoes a load that fails halfway.
+
+    Deleting the adapter would leave peft's wrappers, and the other adapters switched off. This holds references, and
+    copies only the weights that get written over: by a hot swap, or by one of `keys`.
+    """
     attributes = [vars(module) for model in models.values() for module in model.modules()]
     # Flux's loader notes in the config that it has widened the input layer.
     attributes += [vars(model.config) for model in models.values() if isinstance(getattr(model, "config", None), dict)]

@@ -24,12 +24,16 @@ _OPTIONAL = re.compile(r"(?<![^_])(guidance_(in|embed|embedder)|img_emb|[kv]_img
 
 @dataclass
 class Match:
+    """The changes that fit the model, and a warning about those that were left out."""
+
     placed: dict[str, LayerChange] = field(default_factory=dict)  # by the model's name for the layer
     warning: str | None = None
 
 
 @dataclass
 class _Sorting:
+    """A LoRA's changes, sorted by whether they fit the model, and if not, why."""
+
     placed: dict[str, LayerChange] = field(default_factory=dict)
     lacking: list[LayerChange] = field(default_factory=list)  # for layers that this variant of the model does without
     unknown: list[LayerChange] = field(default_factory=list)
@@ -40,7 +44,7 @@ class _Sorting:
 def match(
     state: Mapping[str, Any], config: Mapping[str, Any] | None, target: Target, label: str, way_round: str | None
 ) -> Match:
-    """`way_round` says how to ask for a LoRA to be applied in part. It is None if the user has asked."""
+    """Fits a LoRA to `target`, or raises. `way_round` says how to ask for it in part, and is None if the user has."""
     if not state:
         raise HotblocksError(f"{label} matches no layer of {target.name}. It is empty, so check where it came from.")
     changes, skipped = group(state, config)
@@ -86,7 +90,7 @@ def match(
 
 
 def _widens_its_input(name: str, target: Target) -> bool:
-    """Flux's loader pads the input layer or its factor, so that a LoRA serves the Fill and Control models too."""
+    """Whether Flux's loader pads this layer or its factor, so that a LoRA serves Fill and Control models too."""
     return name.endswith(".x_embedder") and hasattr(target.pipeline_class, "_maybe_expand_lora_state_dict")
 
 

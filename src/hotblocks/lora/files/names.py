@@ -40,6 +40,8 @@ _ORIGINAL_NAMES = {
 
 
 class Names:
+    """An index of a model's layers, by each spelling that LoRA files use for them."""
+
     def __init__(self, layers: Iterable[str], text_encoders: Sequence[str] = ()) -> None:
         """Each of `layers` starts with its component's name, and the denoiser's come first.
 
@@ -76,7 +78,7 @@ def without_compile_prefix(key: str) -> str:
 
 
 def bare_name(name: str) -> str:
-    """Without whatever stands for the denoiser in front."""
+    """The name, without the prefix that stands for the denoiser."""
     return _PREFIX.sub("", name)
 
 
@@ -88,7 +90,7 @@ def flat_name(name: str) -> str:
 
 
 def unnumbered(name: str) -> str:
-    """The same for one layer in each of a model's blocks."""
+    """The name without its numbers, which is the same for one layer in each of a model's blocks."""
     return re.sub(r"(?<![^_])\d+(?=_)", "#", flat_name(name))
 
 

@@ -18,13 +18,15 @@ _PEFT_FILE = "adapter_model."
 
 @dataclass(frozen=True)
 class Contents:
+    """A LoRA file's tensors and its peft config."""
+
     state: dict[str, Any]
     config: dict[str, Any] | None
     config_is_diffusers: bool  # so that its own loader would find it too
 
 
 def read(source: Any, kwargs: dict[str, Any]) -> Contents:
-    """The public `lora_state_dict` converts as it reads, and by then has lost keys and alphas."""
+    """Reads a LoRA unconverted. The public `lora_state_dict` converts as it reads, and loses keys and alphas."""
     from diffusers.loaders.lora_base import _best_guess_weight_name, _fetch_state_dict
     from diffusers.utils import _get_model_file
 
@@ -66,7 +68,7 @@ def read(source: Any, kwargs: dict[str, Any]) -> Contents:
 
 
 def _alpha_in_header(path: str) -> dict[str, Any] | None:
-    """Not kohya's `ss_network_alpha`: converters multiply it into the factors, and leave the header as it was."""
+    """The alpha in a file's header. Not kohya's `ss_network_alpha`, which converters multiply in and leave there."""
     with safe_open(path, "pt") as file:
         header = file.metadata() or {}
     for name in ("lora_alpha", "network_alpha", "alpha"):

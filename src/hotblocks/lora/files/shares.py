@@ -15,6 +15,8 @@ from hotblocks.lora.files.target import Target
 
 @dataclass
 class Shares:
+    """A LoRA's tensors, divided by who applies them."""
+
     state: dict[str, Tensor] = field(default_factory=dict)  # as diffusers saves it, with every alpha equal to its rank
     # By component. For each text encoder that the pipeline's own loader leaves out, its factors as peft takes them.
     left_out: dict[str, dict[str, Tensor]] = field(default_factory=dict)
@@ -60,7 +62,7 @@ def _is_plain(name: str, change: LayerChange, target: Target) -> bool:
 
 
 def _is_control_norm(name: str, target: Target) -> bool:
-    """Flux's loader puts these in whole, whatever the adapter's scale, and its Control LoRAs are used so."""
+    """Whether Flux's loader puts this norm in whole, whatever the scale, as its Control LoRAs expect."""
     norms = getattr(target.pipeline_class, "_control_lora_supported_norm_keys", ())
     return name.startswith("transformer.") and name.rpartition(".")[2] in norms
 

@@ -10,7 +10,7 @@ from typing import Any
 
 
 class _StandIn:
-    """Holds its pipeline weakly, so that `del pipe` still frees the weights at once.
+    """A replacement for a pipeline's method. It holds the pipeline weakly, so `del pipe` still frees the weights.
 
     In `optimize(build()).load_lora_weights(...)` the pipeline is gone before the call. So this also holds the
     pipeline's attributes, and leaves them when the pipeline goes: they then last only as long as someone holds this.
@@ -39,7 +39,7 @@ class _StandIn:
 
 
 def put(pipe: Any, method: str, function: Callable[..., object]) -> None:
-    """`function` takes the pipeline first. What the user has put there stays."""
+    """Replaces a method with `function`, which takes the pipeline first. What the user has put there stays."""
     remove(pipe, method)  # A shallow copy has the original's.
     vars(pipe).setdefault(method, _StandIn(pipe, method, function))
 
@@ -50,6 +50,6 @@ def remove(pipe: Any, method: str) -> None:
 
 
 def _leave(attributes: dict[str, Any], _: object, kind: type = _StandIn) -> None:
-    """`kind` is bound now, since this may run at exit, when the module's names are gone."""
+    """Removes a dead pipeline's stand-ins. `kind` is bound early, since at exit the module's names are gone."""
     for name in [name for name, value in attributes.items() if isinstance(value, kind)]:
         del attributes[name]

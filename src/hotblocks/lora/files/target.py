@@ -22,7 +22,7 @@ FUSED = {
 
 @dataclass(frozen=True)
 class Target:
-    """Layers are named "component.layer"."""
+    """The names and shapes of a pipeline's layers, each named "component.layer"."""
 
     name: str
     pipeline_class: Any
@@ -37,7 +37,7 @@ class Target:
 
 
 def of_pipeline(pipe: Any, models: Mapping[str, nn.Module], unreachable: Mapping[str, nn.Module]) -> Target:
-    """`unreachable` are text encoders that the pipeline's methods would pass over."""
+    """The target for a loaded pipeline. `unreachable` are text encoders that its methods would pass over."""
     shapes: dict[str, Shape | None] = {}
     closed: dict[str, str] = {}
     biased, not_for_peft = set(), set()

@@ -33,7 +33,7 @@ def adopt(pipe: Any, just_loaded: Iterable[str]) -> None:
 
 
 def release(pipe: Any) -> None:
-    """Not while one of them has an adapter, which `unload_lora_weights` would then leave in place."""
+    """Undoes `adopt`, unless an encoder has an adapter, which `unload_lora_weights` would then leave in place."""
     encoders = left_out(pipe)
     if any(map(call_scale.is_in_use, encoders.values())):
         return
@@ -46,7 +46,7 @@ def release(pipe: Any) -> None:
 
 
 def _all(pipe: Any) -> dict[str, nn.Module]:
-    """diffusers' methods pass over any other class, and over one that `torch.compile` has wrapped."""
+    """The text encoders that diffusers' methods can take: transformers models that are not wrapped."""
     from transformers import PreTrainedModel
 
     named = {name: model for name, model in vars(pipe).items() if "text_encoder" in name}
@@ -58,7 +58,7 @@ def _adapted(pipe: Any) -> list[str]:
 
 
 def _with_text_encoders(method: str, pipe: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Most pipelines fuse only the denoiser unless told, so that unloading then loses the rest of the LoRA."""
+    """Fuses or unfuses the text encoders too. Most pipelines take only the denoiser, and unloading loses the rest."""
     own = getattr(type(pipe), method).__get__(pipe)
     if not args and "components" not in kwargs:
         default = inspect.signature(own).parameters["components"].default or ()
@@ -67,7 +67,7 @@ def _with_text_encoders(method: str, pipe: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def inject(encoder: nn.Module, state: dict[str, torch.Tensor], adapter_name: str) -> None:
-    """diffusers' own function knows only CLIP's layers, and casts those that T5 keeps in fp32."""
+    """Adds plain factors to a text encoder. diffusers' function knows only CLIP, and casts T5's fp32 layers."""
     import peft
 
     ranks = {key.removesuffix(".lora_A.weight"): len(state[key]) for key in state if key.endswith(".lora_A.weight")}
