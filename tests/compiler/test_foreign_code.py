@@ -28,7 +28,7 @@ from marks import needs_torchscript, slow
 from PIL import Image
 from torch import nn
 from torch.nn import functional
-from toy_models import WIDTH, BlockSnapshot, Stack, assert_matches, counts, tokens, with_twin
+from toy_models import WIDTH, Block, Stack, assert_matches, counts, tokens, with_twin
 
 import hotblocks
 from hotblocks import HotblocksError, HotblocksWarning, _torch
@@ -46,7 +46,7 @@ CONFIG.scale = 1.0
 CONTEXT, LOCAL = contextvars.ContextVar("scale"), threading.local()
 
 
-class Then(BlockSnapshot):
+class Then(Block):
     """Passes its result through `then`."""
 
     factor = 1.0
@@ -526,7 +526,7 @@ def test_what_it_writes_is_written_once_at_every_call(then, monkeypatch, capsys)
         torch.testing.assert_close(run(Then.__call__), expected)
 
 
-class KeepsMuch(BlockSnapshot):
+class KeepsMuch(Block):
     def forward(self, x):
         self.kept = {"view": x[:, :2], "product": x * 1, "length": 2 * x.shape[1]}
         return super().forward(x)
@@ -591,7 +591,7 @@ def traces(monkeypatch):
     return made
 
 
-class Doubles(BlockSnapshot):
+class Doubles(Block):
     def forward(self, x):
         return 2 * super().forward(x)
 
@@ -607,7 +607,7 @@ def test_pure_blocks_of_a_kind_are_traced_once_for_all_sizes_and_compiled_once_f
 
 
 def test_blocks_that_read_their_own_names_share_a_compiled_graph(store, monkeypatch):
-    class Named(BlockSnapshot):
+    class Named(Block):
         def forward(self, x):
             return super().forward(x) * KEPT[f"block {self.index}"]
 
@@ -644,7 +644,7 @@ def test_library_code_that_was_seen_to_write_is_traced_from_then_on(store):
     provenance.MODEL_LIBRARIES.add(__name__)
     try:
 
-        class Keeps(BlockSnapshot):
+        class Keeps(Block):
             def forward(self, x):
                 self.last = x
                 return super().forward(x)

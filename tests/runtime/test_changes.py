@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from marks import needs_torchscript
 from tiny_pipelines import build
 from torch import nn
-from toy_models import BlockSnapshot, Stack, assert_matches, counts, tokens, with_twin
+from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
 
 import hotblocks
 from hotblocks import _torch
@@ -43,7 +43,7 @@ def helper(x):
     return x * SETTINGS["factor"]
 
 
-class UsesGlobals(BlockSnapshot):
+class UsesGlobals(Block):
     def forward(self, x):
         return helper(super().forward(x)) + OFFSET
 
@@ -82,7 +82,7 @@ def test_a_change_to_the_model_takes_effect(change):
         lambda patch: patch.setattr(sys.modules[__name__], "OFFSET", 3.0),
         lambda patch: patch.setitem(SETTINGS, "factor", 3.0),
         lambda patch: patch.setattr(sys.modules[__name__], "helper", lambda x: -x),
-        lambda patch: patch.setattr(toy_models.BlockSnapshot, "forward", lambda self, x: self.linear(x)),
+        lambda patch: patch.setattr(toy_models.Block, "forward", lambda self, x: self.linear(x)),
         lambda patch: patch.setattr(helper, "__code__", (lambda x: x * 5).__code__),
         lambda patch: patch.setattr(torch, "tanh", lambda x: x.sigmoid()),
         lambda patch: patch.setattr(torch, "tanh", functools.wraps(torch.tanh)(lambda x: x.cos())),
@@ -98,7 +98,7 @@ def test_a_change_to_the_code_takes_effect(change, fresh_model, monkeypatch):
     assert_matches(model(tokens()), twin(tokens()))
 
 
-class Inherits(BlockSnapshot):
+class Inherits(Block):
     pass
 
 
@@ -114,7 +114,7 @@ def enclosed(shift):
     return lambda x: x + shift, set_shift
 
 
-class HoldsObjects(BlockSnapshot):
+class HoldsObjects(Block):
     def __init__(self, index):
         super().__init__()
         self.slotted, self.array, self.activations = Slotted(), np.ones(2), [nn.LeakyReLU(0.1)]
@@ -137,7 +137,7 @@ class HoldsObjects(BlockSnapshot):
     ("block", "change"),
     [
         (Inherits, lambda block, patch: patch.setattr(Inherits, "forward", lambda self, x: -x, raising=False)),
-        (BlockSnapshot, lambda block, patch: setattr(block, "__class__", UsesGlobals)),
+        (Block, lambda block, patch: setattr(block, "__class__", UsesGlobals)),
         (HoldsObjects, lambda block, patch: setattr(block.slotted, "factor", 2.0)),
         (HoldsObjects, lambda block, patch: setattr(block.args, "shift", 2.0)),
         (HoldsObjects, lambda block, patch: block.numbers[0].fill_(2.0)),
@@ -179,7 +179,7 @@ SMALL_CHANGES = {
 }
 
 
-class HoldsCollections(BlockSnapshot):
+class HoldsCollections(Block):
     def __init__(self):
         super().__init__()
         self.empty, self.ordered = {}, collections.OrderedDict(first=1, second=2)
@@ -204,11 +204,11 @@ def test_the_quick_checks_of_a_snapshot_miss_nothing(change, has_versions, monke
 
 
 def test_a_snapshot_outlasts_what_no_graph_depends_on():
-    module = BlockSnapshot()
+    module = Block()
     snapshot = Snapshot(module, {})
     for change in (
         lambda: module.requires_grad_(False),
-        lambda: module.load_state_dict(BlockSnapshot().state_dict(), assign=True),
+        lambda: module.load_state_dict(Block().state_dict(), assign=True),
         lambda: (setattr(module, "passing", 1), delattr(module, "passing")),
         lambda: setattr(module.linear, "bias", module.norm.bias),
     ):
@@ -220,7 +220,7 @@ def test_a_snapshot_outlasts_what_no_graph_depends_on():
 def test_calls_that_nearly_repeat_each_get_their_own_answer():
     Named = collections.namedtuple("Named", "shift")
 
-    class Gathers(BlockSnapshot):
+    class Gathers(Block):
         def forward(self, x, first=None, second=None):
             if isinstance(first, dict):
                 first, second = first["first"], first["second"]
@@ -278,11 +278,11 @@ def test_the_cost_of_a_call_can_be_measured_and_leaves_out_the_graph(store, monk
 
 
 def test_blocks_share_a_graph_unless_they_read_an_attribute_that_differs(store):
-    class ReadsIndex(BlockSnapshot):
+    class ReadsIndex(Block):
         def forward(self, x):
             return super().forward(x) + self.index
 
-    for block, graphs in ((BlockSnapshot, 1), (ReadsIndex, 3)):
+    for block, graphs in ((Block, 1), (ReadsIndex, 3)):
         model, twin = with_twin(Stack(block), strict=True)
         assert_matches(model(tokens()), twin(tokens()))
         assert counts(model) == (graphs, 0)
@@ -298,7 +298,7 @@ def test_blocks_that_differ_only_in_where_a_definition_sits_get_their_own_graphs
 
         return Scale() if kind == "classes" else lambda x: x * factor
 
-    class Between(BlockSnapshot):
+    class Between(Block):
         def __init__(self, index):
             super().__init__()
             self.before, self.after = scaled(1.0 + index % 2), scaled(2.0 - index % 2)
@@ -320,7 +320,7 @@ def test_an_edit_to_a_diffusers_config_takes_effect():
     assert_matches(unet(sample, 1).sample, eager(sample, 1).sample)
 
 
-class Attends(BlockSnapshot):
+class Attends(Block):
     def forward(self, x, context, shift=0.0):
         if x.shape[1] > 6:
             x = x * 2
@@ -356,7 +356,7 @@ def test_a_number_among_the_arguments_takes_effect():
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("aoti", marks=[pytest.mark.codegen, pytest.mark.slow])])
 def test_autocast_gets_its_own_graph(backend):
-    class Projects(BlockSnapshot):
+    class Projects(Block):
         def forward(self, x):
             return self.linear(x * torch.tensor([1.0, 2.0] * 4))
 

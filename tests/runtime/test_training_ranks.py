@@ -53,7 +53,7 @@ def test_the_example_fine_tunes_on_two_ranks(saved, tmp_path):
         Image.fromarray(np.full((20, 24, 3), 40 * index, np.uint8)).save(images / f"{index}.PNG")
     (images / "notes.txt").write_text("not a picture")
     flags = ["--model", saved("ddpm"), "--steps", 20, "--batch", 2, "--learning-rate", 1e-3, "--backend", "eager"]
-    finished = torchrun(TESTS.parent / "examples" / "finetune.py", images, "--output", output, *flags)
+    finished = torchrun(TESTS.parents[1] / "examples" / "finetune.py", images, "--output", output, *flags)
     assert finished.returncode == 0, finished.stderr[-6000:]
     [(before, after)] = re.findall(r"Loss on fixed noise: ([\d.]+) before, ([\d.]+) after", finished.stdout)
     assert float(after) < 0.8 * float(before)
