@@ -5,10 +5,8 @@ from __future__ import annotations
 import gc
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from hotblocks.bench.case import Case
@@ -16,6 +14,8 @@ from hotblocks.bench.peers import PEERS
 from hotblocks.bench.step import Step
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.errors import HotblocksError
+from hotblocks.memory.capacity import free_and_total
+from hotblocks.model.regions import count_weights
 
 GIB = 2**30
 # An allowance for each worker: imports or a GPU context, and modest activations.
@@ -23,13 +23,7 @@ CPU_WORKER_BYTES, GPU_WORKER_BYTES = 3 * GIB // 4, 2 * GIB
 
 
 def free_bytes(device: str) -> int:
-    if hasattr(backend := torch.get_device_module(device), "mem_get_info"):
-        return backend.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    # In a container psutil sees the host. The file is absent elsewhere, and says "max" where there is no limit.
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
+    return free_and_total(torch.device(device))[0]
 
 
 def release_memory(device: str) -> None:
@@ -69,7 +63,7 @@ def require_room(model: torch.nn.Module, case: Case, peers: list[str], free: int
 
 
 def _bytes_needed(model: torch.nn.Module, case: Case, peers: list[str], step: Step | None = None) -> int:
-    weights = sum(parameter.numel() for parameter in model.parameters()) * getattr(torch, case.dtype).itemsize
+    weights = count_weights([model]) * getattr(torch, case.dtype).itemsize
     allowance = CPU_WORKER_BYTES if case.device == "cpu" else GPU_WORKER_BYTES
     each = allowance + weights // 2 * bool(case.amp)  # autocast's copy
     if case.training:

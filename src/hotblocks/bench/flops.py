@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -15,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hotblocks import _torch
 from hotblocks.bench.case import Case
+from hotblocks.bench.timing import now
 
 Product = Callable[[], object]
 _SIDES = (128, 256, 512, 1024, 2048, 4096)
@@ -78,13 +78,11 @@ class MatmulRate:
         return product, 2 * side**3
 
     def _seconds(self, product: Product, at_least: float = 0.0) -> float:
-        began, count = time.perf_counter(), 0
+        began, count = now(self._device), 0
         while True:
             for _ in range(self._burst):
                 product()
-            if self._device.type != "cpu":
-                torch.accelerator.synchronize(self._device)
-            count, elapsed = count + self._burst, time.perf_counter() - began
+            count, elapsed = count + self._burst, now(self._device) - began
             if elapsed >= at_least:
                 return elapsed / count
 

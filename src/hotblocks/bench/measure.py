@@ -20,6 +20,7 @@ from hotblocks.bench.ranks import RankWorkers, count_ranks, threads_each
 from hotblocks.bench.results import Measurements, Results, Row, summarise
 from hotblocks.bench.step import Output
 from hotblocks.bench.subject import prepare
+from hotblocks.bench.timing import rotated
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
 from hotblocks.bench.worker_pool import Say, WorkerPool, Workers
@@ -81,7 +82,7 @@ def measure(
     if earlier.matches_eager is False:
         samples[BASELINE].matches_eager = False
         samples[BASELINE].add_note("two of its own steps differ")
-    settings = {**vars(subject.case), "weights": subject.weights, "parameters": subject.parameters, "rounds": rounds}
+    settings = {**subject.settings(), "rounds": rounds}
     return Results(settings, {**describe_machine(case.device), "threads": threads_each(case.ranks)}, summarise(samples))
 
 
@@ -126,9 +127,7 @@ class _Run(WorkerPool):
                 self._say(f"Round {index + 1} of {rounds}")
                 rate = matmul.measure()
                 wait_until_idle(helpers=False)
-                # Rotated, so that no peer always has the same place in a round.
-                for place in range(len(names)):
-                    name = names[(index + place) % len(names)]
+                for name in rotated(names, index):
                     with self._turn(name, workers[name]) as samples:
                         samples.steps.append({**workers[name].ask("step"), "matmul_rate": rate})
             outputs = self._outputs(workers)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from statistics import median, quantiles
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from hotblocks.bench.peers import BASELINE, OURS
+from hotblocks.bench.timing import speedups
 
 _AT_THE_END = {"at_the_end": True}  # of a CSV's line, so that the settings and the machine keep their columns
 _CONFIDENCE = 0.95
@@ -36,10 +37,19 @@ class Measurements:
 
 
 @dataclass
-class Row:
+class BaseRow:
     peer: str
     status: str
     note: str = ""
+
+    @property
+    def sound(self) -> bool:
+        """Whether the row shows no fault, which decides the command's exit status."""
+        return self.status != "failed"
+
+
+@dataclass
+class Row(BaseRow):
     cold_start_seconds: float | None = None
     warm_start_seconds: float | None = None
     step_seconds: float | None = None
@@ -70,19 +80,10 @@ class Row:
 
     @property
     def sound(self) -> bool:
-        return self.status != "failed" and self.matches_eager is not False
+        return super().sound and self.matches_eager is not False
 
 
-class AnyRow(Protocol):
-    peer: str
-    status: str
-    note: str
-
-    @property
-    def sound(self) -> bool: ...
-
-
-RowType = TypeVar("RowType", bound=AnyRow)
+RowType = TypeVar("RowType", bound=BaseRow)
 
 
 @dataclass(frozen=True)
@@ -124,16 +125,12 @@ def _add_ratios(timed: dict[str, Row]) -> None:
         fastest = min(peers, key=lambda row: _speedup(ours, row))
         ours.fastest_peer, ours.speedup_over_fastest_peer = fastest.peer, _speedup(ours, fastest)
         if len(ours.round_seconds) > 1:
-            ours.speedup_interval, ours.speedup_confidence = _interval_of_median(_ratios(ours, fastest))
+            ratios = speedups(ours.round_seconds, fastest.round_seconds)
+            ours.speedup_interval, ours.speedup_confidence = _interval_of_median(ratios)
 
 
 def _speedup(row: Row, other: Row) -> float:
-    return median(_ratios(row, other))
-
-
-def _ratios(row: Row, other: Row) -> list[float]:
-    # A machine's speed drifts, so only times from the same round are divided.
-    return [theirs / own for own, theirs in zip(row.round_seconds, other.round_seconds, strict=True)]
+    return median(speedups(row.round_seconds, other.round_seconds))
 
 
 def _interval_of_median(values: list[float]) -> tuple[list[float], float]:

@@ -23,6 +23,7 @@ from hotblocks import api
 from hotblocks.accuracy import matches_eager, relative_rmse
 from hotblocks.bench.case import Case
 from hotblocks.bench.step import Step, flatten
+from hotblocks.bench.timing import rotated, speedups
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.errors import HotblocksError
 from hotblocks.model.blocks import find_blocks
@@ -108,15 +109,15 @@ def compare(case: Case, peers: list[str], rounds: int, *, compiled: bool = True)
     outputs = {peer: draw() for peer, draw in drawers.items()}
     for index in range(rounds):
         print(f"Round {index + 1} of {rounds}", file=sys.stderr, flush=True)
-        for place in range(len(peers)):
-            peer, start = peers[(index + place) % len(peers)], perf_counter()
+        for peer in rotated(peers, index):
+            start = perf_counter()
             outputs[peer] = drawers[peer]()
             seconds[peer].append(perf_counter() - start)
     print("Comparing outputs", file=sys.stderr, flush=True)
     rows = []
     for peer in peers:
         eager, pattern = _eager_counterpart(case, peer, steps)
-        ratios = [theirs / own for own, theirs in zip(seconds[peers[0]], seconds[peer], strict=True)]
+        ratios = speedups(seconds[peers[0]], seconds[peer])
         rows.append(
             {
                 "peer": peer,

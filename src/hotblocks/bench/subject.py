@@ -12,12 +12,12 @@ import torch
 
 from hotblocks.bench.capacity import free_bytes, require_room, split_into_batches
 from hotblocks.bench.case import Case
-from hotblocks.bench.given_inputs import step_from_shapes
 from hotblocks.bench.peers import PEERS
 from hotblocks.bench.recording import record_step
 from hotblocks.bench.step import Step
 from hotblocks.bench.workloads import WORKLOADS
-from hotblocks.errors import HotblocksError
+from hotblocks.errors import HotblocksError, first_line
+from hotblocks.model.regions import count_weights
 
 if TYPE_CHECKING:
     from hotblocks.loading import Checkpoint
@@ -35,6 +35,10 @@ class BenchSubject:
     unable: dict[str, str] = field(default_factory=dict, kw_only=True)  # and those that cannot run here
     batches: list[list[str]] = field(default_factory=list, kw_only=True)  # the rest, by who is in memory together
 
+    def settings(self) -> dict[str, Any]:
+        """What a result file says of the case and the model."""
+        return {**vars(self.case), "weights": self.weights, "parameters": self.parameters}
+
 
 def prepare(case: Case, peers: list[str], *, in_batches: bool = False) -> BenchSubject:
     """Check a resolved case and that its peers fit, all at once or a batch at a time, and make its subject."""
@@ -48,11 +52,11 @@ def _from_workload(case: Case, peers: list[str], in_batches: bool) -> BenchSubje
     given = None
     if case.inputs:
         case = replace(case, height=None, width=None, frames=None, text_tokens=None)
-        given = step_from_shapes(skeleton, case)
+        given = _step_from_shapes(skeleton, case)
     admitted = _admit(skeleton, case, peers, given, in_batches=in_batches)
     model_class, build = workload.import_class(), partial(workload.build, case)
     return BenchSubject(
-        case, model_class, build, given or workload.step(case), _count(skeleton), "seeded random", **admitted
+        case, model_class, build, given or workload.step(case), count_weights([skeleton]), "seeded random", **admitted
     )
 
 
@@ -79,12 +83,12 @@ def _from_checkpoint(case: Case, peers: list[str], in_batches: bool) -> BenchSub
     pipe = load_pipeline(checkpoint, getattr(torch, case.dtype))
     denoiser, stored = getattr(pipe, name), checkpoint.models[name]
     admitted = _admit(denoiser, case, peers, None, in_batches=in_batches)
-    step = step_from_shapes(denoiser, case) if case.inputs else record_step(pipe.to(case.device), denoiser, case)
+    step = _step_from_shapes(denoiser, case) if case.inputs else record_step(pipe.to(case.device), denoiser, case)
     if case.training:
         _admit(denoiser, case, peers, step, in_batches=in_batches)  # Its activations are known only now.
     case = replace(case, revision=checkpoint.commit)
     build = partial(load_plainly, stored.model_class, str(stored.folder), stored.variant, case.dtype, case.device)
-    return BenchSubject(case, stored.model_class, build, step, _count(denoiser), "checkpoint", **admitted)
+    return BenchSubject(case, stored.model_class, build, step, count_weights([denoiser]), "checkpoint", **admitted)
 
 
 def load_plainly(model_class: Any, folder: str, variant: str | None, dtype: str, device: str) -> torch.nn.Module:
@@ -108,5 +112,27 @@ def _admit(
     return {"skipped": skipped, "unable": unable, "batches": batches}
 
 
-def _count(model: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+def _step_from_shapes(model: torch.nn.Module, case: Case) -> Step:
+    """Seeded noise, as the model's positional arguments. Shapes that it cannot take are refused now."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = []
+    for shape, named in case.inputs:
+        dtype = getattr(torch, named or case.dtype)
+        if len(shape) > 1 and dtype.is_floating_point and named not in (None, case.dtype):
+            raise HotblocksError(f"An input in {named} does not suit a model in {case.dtype}. Leave out its @.")
+        if shape == (1,):  # a timestep, which diffusers takes in any dtype
+            tensors.append(torch.ones(1, dtype=dtype if named else torch.float32))
+        elif dtype.is_floating_point:
+            tensors.append(torch.randn(shape, generator=generator).to(dtype))
+        else:
+            tensors.append(torch.randint(2 if dtype == torch.bool else 5, shape, generator=generator).to(dtype))
+    step = Step(tuple(tensors), {"return_dict": False})
+    try:
+        step.run_on_meta(model)
+    except Exception as error:
+        if "meta" not in str(error).lower():  # A model that reads its tensors' values cannot be checked so.
+            raise HotblocksError(
+                f"{case.model} cannot take these --inputs ({first_line(error)}). "
+                f"Give the shapes of {type(model).__name__}.forward's first arguments, or leave --inputs out."
+            ) from error
+    return step.map(lambda tensor: tensor.to(case.device))

@@ -6,9 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hotblocks.bench.profiling import KINDS
-from hotblocks.bench.results import AnyRow, Results, Row
+from hotblocks.bench.results import BaseRow, Results, Row
 
 Column = tuple[str, str, Callable[[Any], str]]  # a heading, the field, and how it is written
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:.0f}"
+
+
+def verdict(holds: bool) -> str:
+    return "yes" if holds else "NO"
+
 
 _COLUMNS: tuple[Column, ...] = (
     ("cold s", "cold_start_seconds", "{:.2f}".format),
@@ -18,9 +27,9 @@ _COLUMNS: tuple[Column, ...] = (
     ("vs eager", "speedup_over_eager", "{:.2f}x".format),
     ("GFLOP/s", "flops_per_second", lambda rate: f"{rate / 1e9:,.1f}"),
     ("of matmul", "share_of_matmul_rate", "{:.0%}".format),
-    ("peak MiB", "peak_memory_bytes", lambda count: f"{count / 2**20:.0f}"),
+    ("peak MiB", "peak_memory_bytes", mebibytes),
     ("error", "relative_rmse", "{:.1e}".format),
-    ("matches eager", "matches_eager", lambda matches: "yes" if matches else "NO"),
+    ("matches eager", "matches_eager", verdict),
 )
 
 
@@ -50,12 +59,16 @@ def heading(results: Results[Any]) -> list[str]:
     ]
 
 
-def grid(rows: Sequence[AnyRow], columns: Sequence[Column]) -> list[str]:
+def grid(rows: Sequence[BaseRow], columns: Sequence[Column]) -> list[str]:
     lines = [["peer", *(title for title, _, _ in columns)]]
     for row in rows:
         cells = ["-" if (value := getattr(row, name)) is None else write(value) for _, name, write in columns]
         lines.append([row.peer, cells[0] if row.status == "ok" else row.status, *cells[1:]])
     return _markdown(lines)
+
+
+def peer_notes(rows: Sequence[BaseRow]) -> list[str]:
+    return [f"{row.peer}: {row.note}" for row in rows if row.note]
 
 
 def _markdown(lines: list[list[str]]) -> list[str]:
@@ -84,7 +97,7 @@ def _part(seconds: float, profile: dict[str, Any]) -> str:
 
 
 def _notes(results: Results[Row]) -> list[str]:
-    notes = [f"{row.peer}: {row.note}" for row in results.rows if row.note]
+    notes = peer_notes(results.rows)
     for row in results.rows:
         if row.fastest_peer:
             interval = ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,6 +18,7 @@ from hotblocks.bench.peers import PEERS
 from hotblocks.bench.profiling import profile_step
 from hotblocks.bench.step import flatten
 from hotblocks.bench.subject import BenchSubject
+from hotblocks.bench.timing import now
 from hotblocks.bench.training import Learner, autocast, loss_and_gradients
 from hotblocks.errors import HotblocksWarning
 
@@ -48,10 +48,10 @@ class BenchTrial:
             # A checkpoint may have dropout, which each peer would draw in its own way.
             self._learner = Learner(model.train(self._subject.weights != "checkpoint"), case, ranks.own_rank())
         with warnings.catch_warnings(record=True) as caught:
-            began = self._now()
+            began = now(self._device)
             self._call = peer.apply(model, case)
             self._time(1)
-            seconds = self._now() - began
+            seconds = now(self._device) - began
         ours = dict.fromkeys(str(warning.message) for warning in caught if warning.category is HotblocksWarning)
         return {"seconds": seconds, "note": " ".join(ours), **peer.counters(model)}
 
@@ -87,19 +87,14 @@ class BenchTrial:
         return {"flops": count_flops(self._take_step)}
 
     def _time(self, repeats: int) -> float:
-        began = self._now()
+        began = now(self._device)
         for _ in range(repeats):
             self._output: Any = None  # a live output makes torch.compile's CUDA graphs record again
             self._output = self._take_step()
-        return (self._now() - began) / repeats
+        return (now(self._device) - began) / repeats
 
     def _take_step(self) -> Any:
         if self._learner:
             return self._learner.learn(self._call, self._subject.step)
         with autocast(self._subject.case) if self._subject.case.amp else nullcontext():
             return self._subject.step.run(self._call)
-
-    def _now(self) -> float:
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
-        return time.perf_counter()

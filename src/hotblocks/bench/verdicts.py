@@ -16,6 +16,7 @@ from hotblocks.bench.step import Output
 from hotblocks.bench.subject import BenchSubject
 from hotblocks.bench.training import LOSS
 from hotblocks.bench.worker_pool import Say
+from hotblocks.dtypes import dtype_name
 from hotblocks.errors import first_line
 
 # Gradients are scaled up to this RMS, or zeros could pass the rule's absolute tolerance. More would fail sound code:
@@ -29,7 +30,7 @@ def judge(subject: BenchSubject, outputs: Mapping[str, Output], samples: dict[st
     case = subject.case
 
     def reference_in(dtype: torch.dtype) -> Output | None:
-        say(f"Computing the reference in {str(dtype).removeprefix('torch.')}")
+        say(f"Computing the reference in {dtype_name(dtype)}")
         release_memory(case.device)
         try:
             if case.training:

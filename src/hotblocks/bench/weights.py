@@ -10,11 +10,6 @@ import torch
 POOL_LENGTH = 4_194_301
 
 
-def fill_randomly(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Replace a model's meta parameters."""
-    model.load_state_dict(dict(random_weights(model, device, dtype)), assign=True)
-
-
 def random_weights(
     model: torch.nn.Module, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[str, torch.Tensor]]:

@@ -13,7 +13,7 @@ from accelerate import init_empty_weights
 
 from hotblocks.bench.case import Case
 from hotblocks.bench.step import Step
-from hotblocks.bench.weights import fill_randomly
+from hotblocks.bench.weights import random_weights
 from hotblocks.errors import HotblocksError
 
 HEAD_WIDTH = 128  # of all three transformers
@@ -96,7 +96,7 @@ class Workload:
 
     def build(self, case: Case) -> torch.nn.Module:
         model, device = self.skeleton(case), torch.device(case.device)
-        fill_randomly(model, device, getattr(torch, case.dtype))
+        model.load_state_dict(dict(random_weights(model, device, getattr(torch, case.dtype))), assign=True)
         return model.to(device)
 
     def step(self, case: Case) -> Step:

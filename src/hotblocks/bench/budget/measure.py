@@ -12,7 +12,6 @@ import torch
 import hotblocks
 from hotblocks.bench.budget.batches import Headroom, find_headroom
 from hotblocks.bench.budget.disk import scratch_folder, write_checkpoint
-from hotblocks.bench.budget.link import link_bytes_per_second
 from hotblocks.bench.budget.page_cache import CAN_EVICT
 from hotblocks.bench.budget.peers import BUDGET_PEERS, OURS, QUANTISED, RESIDENT, STREAMED, choose_budget_peers
 from hotblocks.bench.budget.results import CACHED, UNCACHED, BudgetRow, budget_row
@@ -25,6 +24,7 @@ from hotblocks.bench.measure import resolve_case
 from hotblocks.bench.peers import BASELINE
 from hotblocks.bench.results import Measurements, Results
 from hotblocks.bench.step import flatten
+from hotblocks.bench.timing import now
 from hotblocks.bench.trial import SUBJECT_FILE
 from hotblocks.bench.verdicts import judge
 from hotblocks.bench.worker_pool import Say
@@ -33,6 +33,7 @@ from hotblocks.errors import HotblocksError, first_line
 from hotblocks.memory.capacity import free_and_total
 
 _REFERENCE_BYTES = 4 * GIB  # beside the model: one block in float32, and its activations
+_LINK_BYTES, _LINK_TRIES = 2**28, 5
 
 
 def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, say: Say) -> Results[BudgetRow]:
@@ -43,7 +44,7 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
     on_cpu, budget = device.type == "cpu", parse_size(memory, whole=free_and_total(device)[1])
     samples = {name: Measurements() for name in choose_budget_peers(peers)}
     model = outline(case)
-    link_rate = None if on_cpu else link_bytes_per_second(device)
+    link_rate = None if on_cpu else _link_bytes_per_second(device)
     headroom = _admit(model, budget, samples)
     states, notes = _file_states(headroom) if on_cpu else (None, [])
     if budget >= model.weight_bytes:
@@ -58,9 +59,8 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
         torch.save(subject, scratch / SUBJECT_FILE)
         run = BudgetRun(scratch, samples, say)
         run.fill_caches(headroom.rows_at_once)
-        outputs = {
-            name: flatten(output) for name, output in run.measure_batches(headroom.rows_at_once, rounds, states).items()
-        }
+        saved = run.measure_batches(headroom.rows_at_once, rounds, states)
+        outputs = {name: flatten(output) for name, output in saved.items()}
         for form in dict.fromkeys(map(QUANTISED.get, outputs)):
             alike = {name: output for name, output in outputs.items() if QUANTISED.get(name) == form}
             twin = replace(subject, build=partial(_quantised, subject, form)) if form else subject
@@ -73,15 +73,26 @@ def measure_in_budget(case: Case, memory: str, peers: str | None, rounds: int, s
         notes.append("The streamed output was not compared with a resident one, as that row did not run.")
     settings = {
         "benchmark": "memory",
-        **vars(subject.case),
-        "weights": subject.weights,
-        "parameters": subject.parameters,
+        **subject.settings(),
         "rounds": rounds,
         "budget_bytes": budget,
         "checkpoint_bytes": checkpoint_bytes,
         "notes": list(dict.fromkeys(notes)),
     }
     return Results(settings, {**describe_machine(case.device), "link_bytes_per_second": link_rate}, list(rows.values()))
+
+
+def _link_bytes_per_second(device: torch.device) -> float:
+    """The rate of pinned copies from the host to a GPU, which bounds every offloader."""
+    source = torch.zeros(_LINK_BYTES, dtype=torch.uint8).pin_memory()
+    target = torch.empty_like(source, device=device)
+
+    def copy_seconds() -> float:
+        began = now(device)
+        target.copy_(source, non_blocking=True)
+        return now(device) - began
+
+    return _LINK_BYTES / min(copy_seconds() for _ in range(_LINK_TRIES))
 
 
 def _admit(model: Outline, budget: int, samples: dict[str, Measurements]) -> Headroom:

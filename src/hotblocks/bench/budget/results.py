@@ -6,16 +6,13 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from hotblocks.bench.results import Measurements
+from hotblocks.bench.results import BaseRow, Measurements
 
 CACHED, UNCACHED = "cached", "uncached"
 
 
 @dataclass
-class BudgetRow:
-    peer: str
-    status: str
-    note: str = ""
+class BudgetRow(BaseRow):
     step_seconds: float | None = None
     ratio_to_resident: float | None = None
     wait_seconds: float | None = None
@@ -42,7 +39,7 @@ class BudgetRow:
     def sound(self) -> bool:
         # A UNet is cut into other graphs when it streams, so there it need only match eager.
         unexplained = self.equals_resident is False and not self.matches_eager
-        return self.status != "failed" and self.matches_eager is not False and not unexplained
+        return super().sound and self.matches_eager is not False and not unexplained
 
 
 def budget_row(peer: str, samples: Measurements, checkpoint_bytes: int, link_rate: float | None) -> BudgetRow:

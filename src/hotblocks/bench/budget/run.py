@@ -9,6 +9,7 @@ from hotblocks.bench.budget import page_cache
 from hotblocks.bench.budget.peers import BUDGET_PEERS, RESIDENT
 from hotblocks.bench.budget.results import CACHED, UNCACHED
 from hotblocks.bench.step import Output
+from hotblocks.bench.timing import rotated
 from hotblocks.bench.worker_pool import WorkerPool, Workers
 
 
@@ -36,9 +37,7 @@ class BudgetRun(WorkerPool):
     def _round(self, index: int, rounds: int, workers: Workers, states: list[str] | None) -> None:
         turns = [(name, state) for name in workers for state in (states if states and name != RESIDENT else [CACHED])]
         taken: dict[tuple[str, str], dict[str, Any]] = {}
-        # Rotated, so that no turn always has the same place in a round.
-        for place in range(len(turns)):
-            name, state = turns[(index + place) % len(turns)]
+        for name, state in rotated(turns, index):
             if not self._healthy([name]):
                 continue
             reads_files = states is not None and name != RESIDENT

@@ -16,6 +16,7 @@ import torch
 
 from hotblocks import _torch
 from hotblocks.diagnose.recorder.records import ValueChange
+from hotblocks.dtypes import dtype_name
 
 _STEP = re.compile(r"\.(\w+)|\[('[^'\\]*'|-?\d+)\]")
 _SPELLED_OUT = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
@@ -57,7 +58,7 @@ def _describe_tensor(tensor: torch.Tensor) -> Value:
         traits += ["needs gradients"] * tensor.requires_grad + ["made in inference mode"] * tensor.is_inference()
         strides = [] if tensor.is_contiguous() else [f"strides {list(tensor.stride())}"]
         kind = "tensor" if type(tensor) is torch.Tensor else type(tensor).__name__
-        head = f"{str(tensor.dtype).removeprefix('torch.')} {kind}"
+        head = f"{dtype_name(tensor.dtype)} {kind}"
         text = ", ".join([f"{head} {list(tensor.shape)}", *traits, *strides])
         return Value(text, "tensor", (head, *traits, bool(strides)))
 
