@@ -26,7 +26,7 @@ atexit.register(_prepared.clear)
 def prepare_debug(
     dump_src_dir: str | os.PathLike[str], clean_wild_fx_code: bool = True, log_bytecode: bool = False
 ) -> Iterator[None]:
-    """Put this round the first run. It writes what `hotblocks.inspect` writes."""
+    """Record what is compiled in the block, and write what `hotblocks.inspect` writes. Put it round the first run."""
     if log_bytecode:
         raise HotblocksError("log_bytecode is not supported. Set TORCH_LOGS=bytecode, or read __transformed_code_*.py.")
     if not clean_wild_fx_code:

@@ -1,4 +1,4 @@
-"""Engines driven as their own manuals say, on the whole model, with none of hotblocks' tracing or rewrites."""
+"""Peers that drive an engine as its manual says: on the whole model, with none of hotblocks' tracing or rewrites."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Engine = Callable[[nn.Module, tuple[Tensor, ...], Case], Function]
 
 
 class Exported:
-    """Builds at its first call, which brings the example inputs, and then lets go of the model."""
+    """A model that an engine builds at the first call, which brings the example inputs. The original is then freed."""
 
     def __init__(self, engine: Engine, model: nn.Module, case: Case) -> None:
         self._engine, self._model, self._case = engine, model, case
@@ -36,7 +36,7 @@ class Exported:
 
 
 class _OnTensors(nn.Module):
-    """Engines take and give a row of tensors. The step's other arguments are constants."""
+    """Wraps a model to take and return only tensors, as engines need. The step's other arguments are constants."""
 
     def __init__(self, model: nn.Module, step: Step) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class _OnTensors(nn.Module):
 
 
 def _kept(name: str) -> Path:
-    """A worker has a temporary folder of its own, so its warm start finds what its cold start exported."""
+    """The path of an exported model. A peer has its own temporary folder, so its warm start finds the cold start's."""
     return Path(tempfile.gettempdir(), name)
 
 
@@ -80,7 +80,10 @@ def onnx(model: nn.Module, tensors: tuple[Tensor, ...], case: Case) -> Function:
 
 
 def openvino(model: nn.Module, tensors: tuple[Tensor, ...], case: Case) -> Function:
-    """OpenVINO takes a float32 model, and a hint says what to compute in. Left alone it picks bfloat16 if it can."""
+    """Build with OpenVINO, which takes a float32 model and a hint of what to compute in.
+
+    Without the hint, OpenVINO picks bfloat16 wherever it can.
+    """
     library, path = backends.openvino.library(), _kept("model.xml")
     precision = getattr(library.Type, {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}[case.dtype])
 

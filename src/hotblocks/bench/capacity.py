@@ -1,4 +1,4 @@
-"""Whether all the peers fit in memory at once, found out before any of them starts."""
+"""Estimates the memory that the peers need, before any of them starts."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def release_memory(device: str) -> None:
 
 
 def split_into_batches(model: torch.nn.Module, case: Case, peers: list[str], free: int) -> list[list[str]]:
-    """As many at a time as fit. One that does not fit alone still has a batch, which `require_room` refuses."""
+    """Split the peers into batches that each fit in `free` bytes.
+
+    A peer that does not fit alone still gets a batch, which `require_room` refuses.
+    """
     batches = [peers[:1]]
     for name in peers[1:]:
         if _bytes_needed(model, case, [*batches[-1], name]) > free:
@@ -43,6 +46,7 @@ def split_into_batches(model: torch.nn.Module, case: Case, peers: list[str], fre
 
 
 def require_room(model: torch.nn.Module, case: Case, peers: list[str], free: int, step: Step | None = None) -> None:
+    """Raise if the peers do not fit in `free` bytes together, and say which setting would make them fit."""
     needed = _bytes_needed(model, case, peers, step)
     if needed <= free:
         return
@@ -77,7 +81,7 @@ def _bytes_needed(model: torch.nn.Module, case: Case, peers: list[str], step: St
 
 
 def _activation_bytes(model: torch.nn.Module, step: Step | None, case: Case) -> int:
-    """What the backward pass keeps is about the output of every layer. They are counted on the meta device."""
+    """Estimate what the backward pass keeps, as the outputs of all layers, counted on the meta device."""
     if step is None:
         return 0
     counts: list[int] = []

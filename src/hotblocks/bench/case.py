@@ -1,4 +1,4 @@
-"""What is measured. It travels to the workers as JSON, and into the result files."""
+"""The description of a benchmark, which goes to the workers and into the result files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Input = tuple[tuple[int, ...], str | None]  # a shape, and a dtype unless it is 
 
 @dataclass(frozen=True)
 class Case:
-    """None stands for the model's own default, or for a setting that it does not have."""
+    """The model, sizes and settings to measure. None means the model's default, or a setting that the model lacks."""
 
     model: str
     revision: str | None = None
@@ -36,7 +36,7 @@ class Case:
     tensorrt: dict[str, Any] = field(default_factory=dict)  # for `torch_tensorrt.dynamo.compile`
 
     def refuse(self, *settings: str) -> None:
-        """Fail if any of these was given: the model has no use for them, and ignoring one would mislabel a result."""
+        """Raise if any of these settings was given. The model would ignore it, which would mislabel the result."""
         for name in settings:
             if getattr(self, name) not in (None, False):
                 raise HotblocksError(f"{self.model} has no use for --{name.replace('_', '-')}. Leave it out.")

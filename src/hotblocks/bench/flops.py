@@ -1,4 +1,4 @@
-"""How much arithmetic a step holds, and how fast this machine can do it."""
+"""Counts the arithmetic in a step, and measures how fast this machine multiplies matrices."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _GPU_BURST = 8  # products between waits, which would otherwise be a part of eac
 
 
 def count_flops(step: Callable[[], object]) -> int:
-    """In matrix products, convolutions and attention. A multiply-add is two."""
+    """Count a step's operations in matrix products, convolutions and attention. A multiply-add counts as two."""
     with FlopCounterMode(display=False) as counter, _UncountedAttention(counter) as attention:
         step()
     return counter.get_total_flops() + attention.flops
 
 
 class _UncountedAttention(TorchFunctionMode):
-    """torch has formulas for CUDA's fused attention, and none for a CPU's."""
+    """Counts the attention calls that torch's counter misses. It has formulas for CUDA's kernels, but not a CPU's."""
 
     def __init__(self, counter: FlopCounterMode) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class _UncountedAttention(TorchFunctionMode):
 
 
 class MatmulRate:
-    """The best of the libraries that torch ships, each on the largest square matrices that it multiplies quickly."""
+    """Measures the peak rate of matrix products, by the best of torch's libraries on large square matrices."""
 
     def __init__(self, case: Case) -> None:
         self._device, self._dtype = torch.device(case.device), getattr(torch, case.amp or case.dtype)
@@ -65,10 +65,11 @@ class MatmulRate:
                 self._products.append(self._sized(_by_onednn))
 
     def measure(self) -> float:
-        """FLOP/s just now, for each rank."""
+        """The present rate in FLOP/s, for each rank."""
         return max(flops / self._seconds(product, _SAMPLE_SECONDS) for product, flops in self._products) / self._sharers
 
     def _sized(self, library: Callable[[torch.Tensor, torch.Tensor], Product]) -> tuple[Product, int]:
+        """The smallest square product that takes long enough to time, with its count of operations."""
         for side in _SIDES:
             noise = torch.randn(2, side, side, generator=torch.Generator().manual_seed(0))
             product = library(*noise.to(self._device, self._dtype))

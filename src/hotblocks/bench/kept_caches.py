@@ -21,7 +21,7 @@ _ENGINES = ("onnx", "openvino", "tensorrt", "torch_tensorrt", "triton")
 
 
 class KeptCaches:
-    """A folder for each peer and case, since nothing in an exported model's file says what it was made from."""
+    """The folders of `--keep-caches`: one for each peer and case, since an exported file does not name its source."""
 
     def __init__(self, root: Path, case: Case, peers: list[str]) -> None:
         surroundings = [describe_machine(case.device), _engine_versions(), _files_of(Path(case.model))]
@@ -49,6 +49,6 @@ def _engine_versions() -> list[str]:
 
 
 def _files_of(checkpoint: Path) -> list[tuple[str, int, int]]:
-    """A hub model has its commit. A folder's weights may be replaced under the same name."""
+    """The size and date of a local checkpoint's files, since its weights may be replaced under the same name."""
     files = sorted(file for pattern in ("*.safetensors", "config.json") for file in checkpoint.rglob(pattern))
     return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]

@@ -1,4 +1,4 @@
-"""What a figure was measured on."""
+"""Describes the hardware and software that a result was measured on."""
 
 from __future__ import annotations
 

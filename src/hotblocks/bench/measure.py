@@ -1,4 +1,4 @@
-"""The order of a run: cold starts, warm starts, interleaved steps, then accuracy. One process works at a time."""
+"""Runs a benchmark: cold starts, warm starts, interleaved steps, then accuracy. One process works at a time."""
 
 from __future__ import annotations
 
@@ -44,10 +44,11 @@ def measure(
     profile: bool = False,
     keep_caches: Path | None = None,
 ) -> Results[Row]:
-    """With no `warm_start`, the process that compiled is the one that is timed. `eager_twice` checks eager itself.
+    """Time one step of the case under each peer, and compare each output with eager's.
 
-    With `in_batches`, peers that do not all fit at once are measured a few at a time, and not refused.
-    `keep_caches` is a folder in which each peer finds what it compiled in an earlier run. Each then starts once.
+    With no `warm_start`, the process that compiled is the one that is timed. `eager_twice` checks eager against itself.
+    With `in_batches`, peers that do not all fit in memory are measured a few at a time, and not refused.
+    `keep_caches` is a folder in which each peer finds what it compiled in an earlier run. Each peer then starts once.
     """
     case = resolve_case(case, say)
     names = choose_peers(peers, case.device, training=case.training)
@@ -87,6 +88,7 @@ def measure(
 
 
 def resolve_case(case: Case, say: Say) -> Case:
+    """The case with its device, dtype, autocast dtype and number of ranks settled."""
     device = choose_device(case.device)
     # Unlike `generate`, float32 on every CPU, so that figures from different machines can be compared.
     asked = "float32" if case.dtype == "auto" and (device.type == "cpu" or case.amp) else case.dtype
@@ -104,6 +106,8 @@ def resolve_case(case: Case, say: Say) -> Case:
 
 
 class _Run(WorkerPool):
+    """Takes one batch of peers through their starts and timed rounds."""
+
     def __init__(
         self, scratch: Path, case: Case, samples: dict[str, Measurements], say: Say, kept: KeptCaches | None
     ) -> None:
@@ -114,6 +118,7 @@ class _Run(WorkerPool):
         self._cold_starts([name for name in self._samples if PEERS[name].has_caches])
 
     def starts_and_steps(self, rounds: int, *, warm_start: bool, eager_twice: bool, profile: bool) -> dict[str, Output]:
+        """Start the peers, time their steps in turns, and return their outputs."""
         with self._workers(list(self._samples)) as workers:
             if warm_start:
                 self._warm_starts(workers)
@@ -142,6 +147,7 @@ class _Run(WorkerPool):
             return {**outputs, **earlier}
 
     def _only_starts(self, workers: Workers) -> None:
+        """Start each peer once. The start counts as warm if its caches were kept, and otherwise as cold."""
         for name in self._healthy(workers):
             samples, is_warm = self._samples[name], self._kept is not None and name in self._kept.reused
             self._warm_starts({name: workers[name]}, "warm start" if is_warm else "cold start")
@@ -154,7 +160,7 @@ class _Run(WorkerPool):
                 self._kept.mark_filled(name)
 
     def _extra(self, name: str, workers: Workers, command: str) -> dict[str, Any]:
-        """The timings are too dear to lose over what comes after them."""
+        """Ask for an optional figure. A failure becomes a note, so that the timings are not lost."""
         try:
             return workers[name].ask(command)
         except WorkerError as error:

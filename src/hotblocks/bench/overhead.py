@@ -32,13 +32,15 @@ _TRANSFORMER: dict[str, Any] = {
 
 
 class BlockSubject(NamedTuple):
+    """A model, the block of it to time, and a step that calls that block."""
+
     model: nn.Module
     block: nn.Module
     step: Step
 
 
 class CallCost(NamedTuple):
-    """Medians, in microseconds."""
+    """The median time of one call of a block, in microseconds."""
 
     alone: float  # with the graph's outputs at hand, so that the checks find their data in the CPU's caches
     with_graph: float  # with the graph run at each call, and its time taken out
@@ -60,7 +62,7 @@ def qwen() -> BlockSubject:
 
 
 def ddpm() -> BlockSubject:
-    """The layers of google/ddpm-cifar10-32."""
+    """A narrow UNet with the layers of google/ddpm-cifar10-32."""
     model: Any = diffusers.UNet2DModel(
         block_out_channels=(32, 64, 64, 64),
         down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
@@ -75,6 +77,8 @@ SUBJECTS = {"FLUX block": flux, "Qwen-Image block": qwen, "DDPM UNet, whole": dd
 
 
 class _TimedRun:
+    """Stands in for a graph's `run`, to time the graph or to skip it and return its last outputs."""
+
     def __init__(self, run: Callable[[list[Tensor]], Sequence[Tensor]]) -> None:
         self._run, self.is_skipped, self.seconds = run, False, 0.0
 

@@ -10,7 +10,7 @@ import torch
 
 
 class PeakMemory:
-    """Made once imports are done, `reset` once start-up is, and `read` after the steps."""
+    """Measures a process's peak memory. Make it after the imports, `reset` after start-up, `read` after the steps."""
 
     def __init__(self, device: torch.device) -> None:
         self._backend = torch.get_device_module(device)

@@ -24,6 +24,8 @@ BASELINE, OURS = "eager", "hotblocks"
 
 @dataclass(frozen=True)
 class Peer:
+    """One way of running a model, which gets one row of the results."""
+
     apply: Callable[[Any, Case], Callable[..., Any]]
     default_on: tuple[str, ...] = ("cpu", "gpu")
     frozen_on: tuple[str, ...] = ()  # Inductor's freezing, which keeps a second, packed copy of the weights
@@ -35,7 +37,7 @@ class Peer:
     copies: int = 1  # of the weights, at its start, beside a frozen one
 
     def why_unable(self, case: Case) -> str | None:
-        """Why it cannot run on this machine, or not at the precision that its row would claim."""
+        """Why the peer cannot run on this machine at the precision that its row would claim. None if it can."""
         if self.engine is None:
             return None
         if case.amp or case.ddp:
@@ -74,7 +76,7 @@ def _compile(model: Any, case: Case, mode: str | None = None) -> Callable[..., A
 
 
 def _compile_unsplit(model: Any, case: Case) -> Callable[..., Any]:
-    """One graph under DDP too. Nothing overlaps its backward pass, but the splitter cannot fail."""
+    """Compile as one graph even under DDP. Nothing overlaps the backward pass, but the splitter cannot fail."""
     compiled = _compile(model, case)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +110,7 @@ def _export_with_aoti(model: Any, case: Case) -> Callable[..., Any]:
 
 
 def _optimize_with_lora(model: Any, case: Case) -> Callable[..., Any]:
-    """On every linear layer of every block. Its second factor is zero, so the output can be compared with eager's."""
+    """Optimise with a LoRA on every linear layer of every block. Its update is zero, so the output matches eager's."""
     import peft
 
     inside = {layer for block in find_blocks(model) for layer in block.module.modules()}

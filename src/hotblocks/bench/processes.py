@@ -25,7 +25,10 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """A fresh process whose every cache, and whose log, is in `home`. Caches that outlive the run are in `caches`."""
+    """The parent's handle on a fresh process that runs one peer.
+
+    The process keeps its log and its caches in `home`, or its caches in `caches` if they are to outlive the run.
+    """
 
     def __init__(
         self, peer: str, scratch: Path, environment: dict[str, str], log: str = "log", caches: Path | None = None
@@ -49,6 +52,7 @@ class Worker:
             )
 
     def ask(self, command: str) -> dict[str, Any]:
+        """Send a command and wait for its answer. Raises `WorkerError` if the command fails or the process dies."""
         assert self._process.stdout is not None
         if self._process.stdout.closed:
             raise WorkerError("its process had been ended")
@@ -67,7 +71,7 @@ class Worker:
         self._send("exit")
 
     def finish(self) -> None:
-        """Let it exit by itself, so that whatever it writes to its caches at exit is there for a warm start."""
+        """Let the process exit by itself, so that what it writes to its caches at exit is there for a warm start."""
         self.dismiss()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(60)
@@ -89,7 +93,7 @@ class Worker:
 
 
 def listen(scratch: Path) -> Iterator[str]:
-    """The parent's commands. A thread reads them, so that its death ends this process even in mid-compile."""
+    """Yield the parent's commands. A thread reads them, so the parent's death ends this process even in mid-compile."""
     commands: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def read() -> None:

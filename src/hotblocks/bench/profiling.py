@@ -22,7 +22,7 @@ _TOP = 8
 
 
 def profile_step(step: Callable[[], float], device_type: str) -> dict[str, Any]:
-    """`step` returns its own time. What an operator calls is part of it, so no time is counted twice."""
+    """Profile one call of `step`, which returns its own time. An operator's time includes all that it calls."""
     on_gpu = device_type == "cuda"
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu], acc_events=True) as profiler:
         whole = step()

@@ -35,7 +35,7 @@ def threads_each(ranks: int) -> int:
 
 
 class RankWorkers:
-    """It stands in for one `Worker`. The ranks share their caches, as they would on one machine."""
+    """One `Worker` for each rank, behind the interface of one. The ranks share their caches, as on one machine."""
 
     def __init__(
         self, peer: str, scratch: Path, environment: dict[str, str], case: Case, caches: Path | None = None
@@ -48,7 +48,7 @@ class RankWorkers:
         ]
 
     def ask(self, command: str) -> dict[str, Any]:
-        """Rank 0's answer, with the worst time and memory of any. The first failure is not waited out by the rest."""
+        """Ask every rank, and return rank 0's answer with the worst time and memory. A failure raises at once."""
         arrived: queue.SimpleQueue[tuple[int, dict[str, Any] | Exception]] = queue.SimpleQueue()
 
         def ask_one(rank: int) -> None:
@@ -96,14 +96,14 @@ def own_rank() -> int:
 
 
 def meet(home: Path, case: Case) -> None:
-    """Through a file, so that no port has to be chosen."""
+    """Form the ranks' process group. They meet through a file, so that no port has to be chosen."""
     store = dist.FileStore(str(home / _MEETING_FILE), case.ranks)
     backend = dist.get_default_backend_for_device(case.device)
     dist.init_process_group(backend, store=store, rank=own_rank(), world_size=case.ranks)
 
 
 def agree_on(count: int, device: torch.device) -> int:
-    """Rank 0's. Ranks that took different numbers of steps would wait for each other for ever."""
+    """Return rank 0's count on every rank. Ranks that took different numbers of steps would deadlock."""
     if not dist.is_initialized():
         return count
     shared = torch.tensor([count], device=device)

@@ -20,6 +20,8 @@ class _StepRecordedError(Exception):
 
 
 def record_step(pipe: Any, denoiser: torch.nn.Module, case: Case) -> Step:
+    """Call the pipeline, and stop it at the denoiser's first call, whose arguments are the step."""
+
     def stop(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise _StepRecordedError(Step(args, kwargs).map(torch.clone))
 

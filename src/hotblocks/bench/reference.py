@@ -12,7 +12,7 @@ from hotblocks.bench.training import loss_and_gradients, loss_of, target_for
 
 
 def reference_output(model: torch.nn.Module, step: Step, dtype: torch.dtype) -> torch.Tensor:
-    """Run the step eager in `dtype`. The model is changed, and of no further use."""
+    """Run the step eager in `dtype`. This changes the model, which is of no further use."""
 
     widen = partial(_widen, dtype=dtype)
     narrow: dict[torch.Tensor, torch.Tensor] = {}
@@ -55,5 +55,5 @@ def _widen(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _without_tf32() -> Any:
-    """cuDNN's default rounds float32 convolutions to ten bits."""
+    """Turn off cuDNN's default of rounding float32 convolutions to ten bits."""
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)

@@ -1,4 +1,4 @@
-"""Results as CSV or JSON."""
+"""Writes results as CSV or JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From the workers' answers to one row of figures a peer."""
+"""Turns the workers' answers into one row of figures for each peer."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _CONFIDENCE = 0.95
 
 @dataclass
 class Measurements:
+    """Everything that was measured of one peer, as its worker answered it."""
+
     status: str = "ok"  # or "skipped", or "failed"
     note: str = ""
     cold: dict[str, Any] = field(default_factory=dict)
@@ -38,6 +40,8 @@ class Measurements:
 
 @dataclass
 class BaseRow:
+    """The fields that begin every benchmark's row. The order of a row's fields is that of the result files."""
+
     peer: str
     status: str
     note: str = ""
@@ -50,6 +54,8 @@ class BaseRow:
 
 @dataclass
 class Row(BaseRow):
+    """One peer's figures in `hotblocks bench`."""
+
     cold_start_seconds: float | None = None
     warm_start_seconds: float | None = None
     step_seconds: float | None = None
@@ -88,6 +94,8 @@ RowType = TypeVar("RowType", bound=BaseRow)
 
 @dataclass(frozen=True)
 class Results(Generic[RowType]):
+    """A finished benchmark: what was measured, on which machine, and a row for each peer."""
+
     settings: dict[str, Any]
     machine: dict[str, Any]
     rows: list[RowType]
@@ -98,6 +106,7 @@ class Results(Generic[RowType]):
 
 
 def summarise(samples: dict[str, Measurements]) -> list[Row]:
+    """Make each peer's row. Ratios are taken only between peers of the same batch."""
     rows = [_row(name, taken) for name, taken in samples.items()]
     if flops := BASELINE in samples and samples[BASELINE].flops:
         for row in rows:
@@ -134,7 +143,7 @@ def _speedup(row: Row, other: Row) -> float:
 
 
 def _interval_of_median(values: list[float]) -> tuple[list[float], float]:
-    """The sign test's, which assumes no distribution, and its confidence. Under six values, that is below 95%."""
+    """The sign test's interval for the median, and its confidence, which is below 95% for under six values."""
     ordered, count = sorted(values), len(values)
     outside, ways_to_miss = 0, 1
     while 2 * (more := ways_to_miss + math.comb(count, outside + 1)) / 2**count <= 1 - _CONFIDENCE:

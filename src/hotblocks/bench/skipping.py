@@ -75,6 +75,7 @@ PEERS: dict[str, Callable[[Any, bool], Picture]] = {
 
 
 def steps_of(case: Case) -> list[Step]:
+    """The steps of one picture, whose latents jump at every third step and hardly move between."""
     first, generator, steps = WORKLOADS[case.model].step(case), torch.Generator().manual_seed(1), []
     latents = first.kwargs["hidden_states"]
     for index in range(STEPS):
@@ -91,7 +92,7 @@ def _draw(model: Any, picture: Picture, steps: list[Step]) -> Tensor:
 
 
 def _eager_counterpart(case: Case, peer: str, steps: list[Step]) -> tuple[Tensor, str]:
-    """Its outputs, and a mark for each step in which its last block ran."""
+    """The peer's outputs without compiling, and a pattern with # for each step in which the last block ran."""
     model, marks = WORKLOADS[case.model].build(case), []
     last_block: Any = find_blocks(model)[-1].module
     picture = PEERS[peer](model, False)
@@ -102,6 +103,7 @@ def _eager_counterpart(case: Case, peer: str, steps: list[Step]) -> tuple[Tensor
 
 
 def compare(case: Case, peers: list[str], rounds: int, *, compiled: bool = True) -> list[dict[str, Any]]:
+    """Time a picture under each peer, in turns, and check each against its own uncompiled output."""
     steps = steps_of(case)
     models = {peer: WORKLOADS[case.model].build(case) for peer in peers}
     drawers = {peer: partial(_draw, model, PEERS[peer](model, compiled), steps) for peer, model in models.items()}

@@ -14,6 +14,8 @@ Output = torch.Tensor | dict[str, torch.Tensor]  # a step's result, or in traini
 
 @dataclass(frozen=True)
 class Step:
+    """The arguments of one call of a denoiser."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -22,7 +24,7 @@ class Step:
             return model(*self.args, **self.kwargs)
 
     def run_on_meta(self, model: torch.nn.Module) -> None:
-        """With shapes alone, which takes no memory and leaves the model as it is."""
+        """Run the step on shapes alone, which takes no memory and leaves the model as it is."""
 
         def hollow(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to("meta", torch.float32 if tensor.is_floating_point() else tensor.dtype)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BenchSubject:
+    """What a worker needs to run a case: how to build the model, the step, and which peers take part."""
+
     case: Case
     model_class: Any  # unpickling it imports the model's code, which is then outside every timing
     build: Callable[[], torch.nn.Module]
@@ -92,7 +94,7 @@ def _from_checkpoint(case: Case, peers: list[str], in_batches: bool) -> BenchSub
 
 
 def load_plainly(model_class: Any, folder: str, variant: str | None, dtype: str, device: str) -> torch.nn.Module:
-    """By diffusers alone, so that neither a peer nor the reference depends on the loader that is under test."""
+    """Load a model with diffusers alone, so that no peer or reference depends on the loader under test."""
     model = model_class.from_pretrained(
         folder, variant=variant, torch_dtype=getattr(torch, dtype), use_safetensors=True, local_files_only=True
     )
@@ -102,7 +104,7 @@ def load_plainly(model_class: Any, folder: str, variant: str | None, dtype: str,
 def _admit(
     model: torch.nn.Module, case: Case, peers: list[str], step: Step | None, *, in_batches: bool
 ) -> dict[str, Any]:
-    """The subject's fields that say which peers run, and which together."""
+    """Decide which peers run and in which batches, as fields of the subject. Raises if a batch does not fit."""
     skipped = {name: reason for name in peers if (reason := PEERS[name].why_not(model))}
     unable = {name: reason for name in peers if (reason := PEERS[name].why_unable(case))}
     running, free = [name for name in peers if name not in {*skipped, *unable}], free_bytes(case.device)
@@ -113,7 +115,7 @@ def _admit(
 
 
 def _step_from_shapes(model: torch.nn.Module, case: Case) -> Step:
-    """Seeded noise, as the model's positional arguments. Shapes that it cannot take are refused now."""
+    """A step of seeded noise in the shapes of `--inputs`. Shapes that the model cannot take are refused here."""
     generator = torch.Generator().manual_seed(0)
     tensors = []
     for shape, named in case.inputs:

@@ -1,4 +1,4 @@
-"""Results as text for people. The table is Markdown, so it can be pasted."""
+"""Prints results as a Markdown table with notes."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def render(results: Results[Row]) -> str:
 
 
 def heading(results: Results[Any]) -> list[str]:
+    """The lines above a table: the model, the settings and the machine."""
     settings, machine = results.settings, results.machine
     names = ("layers", "model_width", "batch", "height", "width", "frames", "text_tokens", "rounds")
     given = {**{name: settings[name] for name in names}, **settings["options"]}
@@ -60,6 +61,7 @@ def heading(results: Results[Any]) -> list[str]:
 
 
 def grid(rows: Sequence[BaseRow], columns: Sequence[Column]) -> list[str]:
+    """The lines of a table with a row for each peer."""
     lines = [["peer", *(title for title, _, _ in columns)]]
     for row in rows:
         cells = ["-" if (value := getattr(row, name)) is None else write(value) for _, name, write in columns]

@@ -24,7 +24,7 @@ def autocast(case: Case) -> torch.autocast:
 
 
 def distribute(model: torch.nn.Module, case: Case) -> torch.nn.Module:
-    """Under DDP if the case asks for it."""
+    """Wrap the model in DDP if the case asks for it."""
     if not case.ddp:
         return model
     workload = WORKLOADS.get(case.model)
@@ -37,7 +37,7 @@ def distribute(model: torch.nn.Module, case: Case) -> torch.nn.Module:
 
 
 def target_for(prediction: torch.Tensor, rank: int) -> torch.Tensor:
-    """Each rank has its own, so gradients are right only if they were averaged."""
+    """A seeded target for the loss. Each rank has its own, so gradients are right only if they were averaged."""
     return torch.randn(prediction.shape, generator=torch.Generator().manual_seed(1 + rank)).to(prediction.device)
 
 
@@ -46,7 +46,7 @@ def loss_of(prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 
 def loss_and_gradients(loss: torch.Tensor, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """An unused weight has no gradient in eager and a zero one in a compiled block, which are the same thing."""
+    """The loss and each gradient by name, on the CPU. An unused weight gets zeros, as in a compiled block."""
     gradients = {
         f"the gradient of {name}": torch.zeros_like(weight) if weight.grad is None else weight.grad
         for name, weight in model.named_parameters()
@@ -55,7 +55,7 @@ def loss_and_gradients(loss: torch.Tensor, model: torch.nn.Module) -> dict[str, 
 
 
 class Learner:
-    """SGD at a rate of zero does all of a step's work and moves no weight, so every peer's every step is the same."""
+    """Takes training steps. Its SGD has a rate of zero, so it does all the work and every step stays the same."""
 
     def __init__(self, model: torch.nn.Module, case: Case, rank: int) -> None:
         self._model, self._case, self._rank = model, case, rank
@@ -78,6 +78,6 @@ class Learner:
         return loss.detach()
 
     def count_buckets(self) -> int:
-        """Under DDP each gradient is a view of its bucket."""
+        """Count DDP's buckets by the gradients' storages, since each gradient is a view of its bucket."""
         gradients = [weight.grad for weight in self._model.parameters() if weight.grad is not None]
         return len({gradient.untyped_storage().data_ptr() for gradient in gradients})

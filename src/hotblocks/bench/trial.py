@@ -1,4 +1,4 @@
-"""One peer's run inside its worker. Each public method is a command of the parent's; they come in this order."""
+"""The worker's side of `hotblocks bench`."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ SHORTEST_TURN_SECONDS = 0.2
 
 
 class BenchTrial:
+    """Runs one peer inside its worker. Each public method is a command from the parent, in the order that they come."""
+
     def __init__(self, peer: str, scratch: Path, subject: BenchSubject) -> None:
         self._name, self._home, self._subject = peer, scratch / peer, subject
         self._device = torch.device(self._subject.case.device)
@@ -73,7 +75,7 @@ class BenchTrial:
         return answer
 
     def save_output(self) -> dict[str, Any]:
-        """The last step's, so that a fault that comes with replaying is seen."""
+        """Save the last step's output, which also shows a fault that comes only with replaying."""
         if ranks.own_rank() == 0:
             output = loss_and_gradients(self._output, self._model) if self._learner else flatten(self._output)
             (self._home / OUTPUT_FILE).unlink(missing_ok=True)  # The parent may have an earlier one mapped.

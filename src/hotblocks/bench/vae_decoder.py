@@ -10,6 +10,8 @@ from diffusers import AutoencoderKL
 
 
 class VaeDecoder(AutoencoderKL):
+    """An `AutoencoderKL` with no encoder, whose `forward` decodes."""
+
     # diffusers reads a config's keys from the signature.
     @wraps(AutoencoderKL.__init__)  # type: ignore[misc]
     def __init__(self, **config: Any) -> None:

@@ -1,4 +1,4 @@
-"""Each output against eager's, with a reference of higher precision where the rule needs one."""
+"""Compares each peer's output with eager's, using a reference of higher precision where the rule needs one."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _LEAST_GRADIENTS = 1 / 64
 
 
 def judge(subject: BenchSubject, outputs: Mapping[str, Output], samples: dict[str, Measurements], say: Say) -> None:
+    """Record in `samples` each output's error, and whether it matches eager's."""
     if (eager := outputs.get(BASELINE)) is None:
         return
     case = subject.case
@@ -60,7 +61,7 @@ def judge(subject: BenchSubject, outputs: Mapping[str, Output], samples: dict[st
 
 
 def mismatches(output: Output, eager: Output, reference: Output, *, amp: bool = False) -> list[str]:
-    """The parts that break the rule. Each gradient is judged by itself."""
+    """The names of the output's parts that do not match eager's. Each gradient is judged by itself."""
     ours, theirs, precise = map(_parts, (output, eager, reference))
     gain = 1.0
     if isinstance(eager, dict):

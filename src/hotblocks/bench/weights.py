@@ -13,7 +13,7 @@ POOL_LENGTH = 4_194_301
 def random_weights(
     model: torch.nn.Module, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """A tensor at a time. Values depend on the name and shape alone, so every process gets the same."""
+    """Yield a value for each parameter. Values depend on name and shape alone, so every process gets the same."""
     pool = torch.randn(POOL_LENGTH, generator=torch.Generator().manual_seed(0)).to(device).repeat(2)
     # As `from_pretrained` would leave them.
     kept_in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())

@@ -1,4 +1,4 @@
-"""The workers of a run, kept so that one's failure costs no other its result."""
+"""Starts a run's workers, and keeps one peer's failure from costing the others their results."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ Workers = dict[str, Worker | RankWorkers]
 
 
 class WorkerPool:
+    """The base of each benchmark's run. It launches workers, starts their peers and collects their outputs."""
+
     def __init__(self, scratch: Path, samples: dict[str, Measurements], say: Say) -> None:
         self._scratch, self._samples, self._say = scratch, samples, say
 
@@ -27,6 +29,7 @@ class WorkerPool:
         return Worker(name, self._scratch, {"TORCHINDUCTOR_FREEZING": "0"})
 
     def _cold_starts(self, names: list[str]) -> None:
+        """Time each peer's start from empty caches, in a process that then exits and leaves them filled."""
         with self._workers(names) as workers:
             for name in self._healthy(workers):
                 with self._turn(name, workers[name], "cold start") as samples:
@@ -52,7 +55,7 @@ class WorkerPool:
 
     @contextmanager
     def _workers(self, names: list[str]) -> Iterator[Workers]:
-        """Fresh processes. They do their imports side by side, and all are idle before any is timed."""
+        """Launch a fresh process for each peer. They import side by side, and all are idle before any is timed."""
         with ExitStack() as stack:
             workers = {}
             for name in self._healthy(names):
@@ -65,7 +68,7 @@ class WorkerPool:
 
     @contextmanager
     def _turn(self, name: str, worker: Worker | RankWorkers, announce: str = "") -> Iterator[Measurements]:
-        """A failure here ends this peer's run and no other's."""
+        """One peer's turn to work. A failure during the turn ends that peer's run and no other's."""
         if announce:
             self._say(f"{name}: {announce}")
         try:

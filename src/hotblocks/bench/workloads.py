@@ -36,6 +36,8 @@ class Size:
 
 @dataclass(frozen=True)
 class Workload:
+    """A built-in model: its class, its real size, and how to make its config and inputs at any size."""
+
     model_class: str
     config: Callable[[int, int], dict[str, Any]]  # of layers and width
     inputs: Callable[[Size, Noise], dict[str, Any]]

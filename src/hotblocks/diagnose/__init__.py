@@ -1,1 +1,1 @@
-"""Says why compiling failed or was slow: from a log, or by listening to a program. Reading a log imports no torch."""
+"""Shows what a program compiled and what slowed that down: the recorder, its page, and bytecode as Python."""

@@ -21,7 +21,7 @@ from hotblocks.diagnose.recorder.summary import summarise
 
 @dataclass
 class Inspection:
-    """`report` is what report.json holds, once the `with` block has ended."""
+    """The result of `inspect`. Once the `with` block has ended, `report` holds the same as report.json."""
 
     page: Path
     _recording: Recording = field(repr=False)

@@ -55,7 +55,7 @@ _CELL_END = re.compile(r"\|[ |]{0,8}(?=\n|\Z)")
 
 @dataclass
 class Stream:
-    """What one process printed."""
+    """The cleaned text that one process printed."""
 
     rank: str | None
     pieces: list[str] = field(default_factory=list)
@@ -68,12 +68,14 @@ class Stream:
         self._starts_in_log.append(start_in_log)
 
     def place_in_log(self, at: int) -> int:
-        """For putting what different processes printed in order."""
+        """Turn a position in this stream into one in the whole log, by which ranks' output can be ordered."""
         index = min(bisect_right(self._starts, at), len(self._starts_in_log)) - 1
         return self._starts_in_log[index] + at - self._starts[index]
 
 
 class Log:
+    """A pasted log, cleaned and split into a stream for each rank."""
+
     def __init__(self, text: str) -> None:
         self.streams: dict[str | None, Stream] = {}
         self._squeezed: list[str] = []
@@ -94,7 +96,10 @@ class Log:
 
 
 def _telling_blocks(text: str) -> Iterator[str]:
-    """Each starts with its line's break, which is how the patterns above know the start of a line."""
+    """Yield the blocks of the log that may tell of a fault, with their neighbours.
+
+    Each block starts with a line break, which is how the patterns above know the start of a line.
+    """
     skipped, start, follows_cue, seen = "", 0, True, set()
     while start < len(text):
         end = start + _BLOCK
@@ -111,6 +116,7 @@ def _telling_blocks(text: str) -> Iterator[str]:
 
 
 def _plain(block: str) -> str:
+    """Remove HTML, escaping and terminal codes."""
     block = _ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]};"), _STYLE_TAG.sub("", block))
     for _ in range(2):  # JSON often holds a repr
         if _IS_ESCAPED.search(block):
@@ -140,6 +146,7 @@ def _without_prefixes(block: str) -> str:
 
 
 def _by_rank(block: str) -> Iterator[tuple[str | None, str]]:
+    """Split a block at the ranks' prefixes, and yield each piece with its rank."""
     rank, start = None, 0
     for prefix in _RANK.finditer(block):
         yield rank, _piece(rank, block[start : prefix.start()].removesuffix("\n"))

@@ -22,6 +22,8 @@ _WIDTH = 100
 
 @dataclass(frozen=True)
 class Finding:
+    """One compile fault, with its evidence from the log and its fix."""
+
     kind: str
     severity: str  # "error", or "warning" if the program went on
     cause: str
@@ -37,6 +39,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `explain` found in a log. Print it, or use `to_dict`."""
+
     findings: list[Finding]  # the root cause first
     other_error: str | None = None  # what stopped the run, where that is no compile fault that is known
 
@@ -75,6 +79,7 @@ def explain_error(error: BaseException) -> Finding | None:
 
 
 def _with_ranks(fault: Fault, faults: list[Fault]) -> Finding:
+    """The fault's finding, with those of the other ranks folded into it."""
     main = fault.latest if fault.first.is_fatal else fault.first
     alike = [other.first for other in faults if other.first.wording.kind == main.wording.kind]
     finding = _finding(main, [main, *alike])
@@ -84,6 +89,7 @@ def _with_ranks(fault: Fault, faults: list[Fault]) -> Finding:
 
 
 def _finding(sighting: Sighting, alike: list[Sighting]) -> Finding:
+    """Make a sighting's finding. Its frame and detail come from the first of `alike` that has one."""
     wording = sighting.wording
     details = (
         line_at(other.report.message, at)

@@ -1,4 +1,4 @@
-"""Stack frames, as Python, IPython, pytest and rich print them."""
+"""Reads stack frames, as Python, IPython, pytest and rich print them."""
 
 from __future__ import annotations
 
@@ -46,6 +46,8 @@ _CALLS_OUT = re.compile(
 
 @dataclass(frozen=True)
 class Frame:
+    """One stack frame that was read from a log."""
+
     file: str
     line: int | None
     function: str | None
@@ -57,7 +59,7 @@ class Frame:
 
 
 def without_code(text: str) -> str:
-    """Source that a traceback quotes may hold a message that was never printed."""
+    """Remove the source that a traceback quotes, since it may hold a message that was never printed."""
     return _CODE.sub("\n", text)
 
 

@@ -1,4 +1,4 @@
-"""Which of the faults in a log is its root: the error that stopped the run, or a warning if nothing failed."""
+"""Finds the root among a log's faults: the error that stopped the run, or a warning if nothing failed."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _AFTERMATH = re.compile(r"childfailederror|signalexception|processexitedexceptio
 
 @dataclass
 class Sighting:
+    """One match of a rule's wording in one report."""
+
     wording: Wording
     phrase: str
     report: LogReport
@@ -32,7 +34,7 @@ class Sighting:
 
     @cached_property
     def at(self) -> int:
-        """Where in the report's message."""
+        """Where the phrase is in the report's message."""
         return locate(self.phrase, self.report.message)
 
     @property
@@ -43,6 +45,7 @@ class Sighting:
 
     @property
     def place(self) -> int:
+        """Where the sighting is in the whole log."""
         report = self.report
         if not report.is_error:
             return self.stream.place_in_log(report.start + self.at)
@@ -61,6 +64,8 @@ class Fault:
 
 @dataclass
 class Ranking:
+    """A log's faults, in order of blame."""
+
     faults: list[Fault]  # the root first
     other_error: str | None = None  # what stopped the run, if that is no fault with a rule
 
@@ -87,7 +92,7 @@ def rank_faults(log: Log) -> Ranking:
 
 
 def _sightings(matcher: Matcher, report: LogReport, stream: Stream) -> Iterator[Sighting]:
-    """An exception has one cause. Loose text may hold several notices."""
+    """Yield the rules' matches in a report: at most one cause for an exception, and any number of notices."""
     kinds, has_cause = set(), False
     for wording, phrase in matcher.matches(report):
         is_cause = report.is_error and wording.level != "warning"
@@ -99,6 +104,7 @@ def _sightings(matcher: Matcher, report: LogReport, stream: Stream) -> Iterator[
 
 
 def _stopped(report: LogReport) -> bool:
+    """Whether the reported error stopped its process."""
     announcement = report.lead.rstrip().rpartition("\n")[2]
     went_on = _WENT_ON.search(report.messages[-1][:4000]) or (_WENT_ON.search(announcement) and "ompil" in announcement)
     return not (report.was_survived or went_on)
@@ -148,5 +154,5 @@ def _ranked(faults: list[Fault], unknown: tuple[int, LogReport] | None) -> Ranki
 
 
 def _is_outranked(sighting: Sighting, place: int, error: LogReport) -> bool:
-    """An error did not stop a run that went on to print more."""
+    """Whether an error that no rule knows matters more than this sighting. It does not if the run went on after it."""
     return sighting.place <= place and (sighting.is_warning or not _is_aftermath(error))

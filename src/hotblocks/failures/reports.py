@@ -49,7 +49,7 @@ _DISABLING = re.compile(
 
 @dataclass
 class LogReport:
-    """One chain of exceptions, or a window of other text."""
+    """One chain of exceptions in a log, or a window of other text."""
 
     start: int
     end: int
@@ -61,11 +61,12 @@ class LogReport:
 
     @cached_property
     def message(self) -> str:
-        """Each exception's text follows a ^, by which a rule can ask for its class."""
+        """The exceptions' texts. Each follows a ^, by which a rule can ask for its class."""
         return "".join("\n^" + frames.without_code(message) for message in self.messages)
 
     @cached_property
     def whole(self) -> str:
+        """The stacks and messages together, squeezed."""
         return _DISABLING.sub("", squeeze("".join(self.stacks))) + squeeze("".join(self.messages))
 
     @cached_property
@@ -88,13 +89,15 @@ class LogReport:
 
 @dataclass
 class _Exception:
+    """The position of one exception in a log."""
+
     start: int
     has_traceback: bool
     head: int | None = None  # where its class is named
 
 
 def reports(text: str) -> Iterator[LogReport]:
-    """In the order printed."""
+    """Yield the reports in one process's text, in the order printed."""
     chain, done, head = None, 0, 0
     for exception, limit in _exceptions(text):
         lead = text[max(exception.start - 400, 0) : exception.start]
@@ -118,7 +121,7 @@ def reports(text: str) -> Iterator[LogReport]:
 
 
 def _exceptions(text: str) -> Iterator[tuple[_Exception, int]]:
-    """Each with where the next one starts."""
+    """Yield each exception in the text, with the position where the next one starts."""
     current, latest = None, 0
     for mark in _MARK.finditer(text + "\n"):
         if mark[0].endswith(")"):
@@ -141,7 +144,7 @@ def _exceptions(text: str) -> Iterator[tuple[_Exception, int]]:
 
 
 def _head(text: str, mark: re.Match[str]) -> int | None:
-    """Where the class's name starts, unless this is a line of code, a plain word or a metric."""
+    """Where the marked exception's class name starts. None if the mark is code, a plain word or a metric."""
     before = text[max(mark.start() - 100, 0) : mark.start()]
     rest = before.rstrip(_NAME_CHARACTERS)
     if rest.rstrip().endswith(_NO_HEAD) or (rest == before and mark[0] == "Error:" and not rest.endswith("\n")):

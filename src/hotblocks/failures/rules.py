@@ -1,4 +1,4 @@
-"""The rules in rules.json, and trying them on a report. docs/explain.md describes their form."""
+"""Reads the rules in rules.json, and matches them against a report. docs/explain.md describes their form."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _OPENING = 5
 
 @dataclass(frozen=True)
 class Condition:
+    """A demand that one part of a report holds one of the phrases, or none of them if not `wanted`."""
+
     part: str
     phrases: tuple[str, ...]
     wanted: bool
@@ -44,7 +46,7 @@ class Wording:
 
 @functools.cache
 def wordings() -> list[Wording]:
-    """The most specific first."""
+    """Every wording of every rule, the most specific first."""
     data = json.loads(Path(__file__).with_name("rules.json").read_text(encoding="utf-8"))
 
     def phrases(listed: list[str]) -> tuple[str, ...]:
@@ -76,7 +78,7 @@ def wordings() -> list[Wording]:
 
 @functools.cache
 def _by_opening() -> dict[str, dict[str, list[int]]]:
-    """Many phrases start alike, so one search for their opening rules out several."""
+    """Index the wordings by the first letters of their phrases, so that one search rules out several phrases."""
     openings: dict[str, dict[str, list[int]]] = {}
     for index, wording in enumerate(wordings()):
         for phrase in wording.says:
@@ -85,6 +87,8 @@ def _by_opening() -> dict[str, dict[str, list[int]]]:
 
 
 class Matcher:
+    """Finds the wordings that fit each report of one log."""
+
     def __init__(self, log: Log) -> None:
         self._log = log
         self._in_log: dict[tuple[str, ...], bool] = {}

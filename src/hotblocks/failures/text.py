@@ -49,7 +49,7 @@ def line_at(text: str, at: int) -> str:
 
 
 def quote(text: str) -> str:
-    """One short line that can act as nothing: no escapes, controls, bidi marks or lone surrogates."""
+    """Make text from a log safe to print: one short line with no escapes, controls, bidi marks or lone surrogates."""
     line = " ".join(text[: 4 * LONGEST_QUOTE].replace(QUIET, "").split())
     shown = "".join(c if c.isprintable() else "\ufffd" for c in line[:LONGEST_QUOTE])
     return shown + "..." * (len(line) > LONGEST_QUOTE)

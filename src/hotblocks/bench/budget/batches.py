@@ -1,4 +1,4 @@
-"""Which rows are in memory together. The resident row stays throughout, and the others join it in batches."""
+"""Decides which rows are in memory together. The resident row stays throughout, and the others join it in batches."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _PINNED_OVERHEAD = 1.5
 
 @dataclass(frozen=True)
 class Headroom:
+    """What the free memory can hold during a comparison."""
+
     resident_fits: bool
     files_fit: bool  # in the page cache, beside the processes
     rows_at_once: int
@@ -21,7 +23,7 @@ class Headroom:
 def find_headroom(
     weights: int, budget: int, host_free: int, device_free: int | None, *, want_resident: bool
 ) -> Headroom:
-    """`device_free` is None on a CPU."""
+    """Work out what fits, from sizes in bytes. `device_free` is None on a CPU."""
     free, allowance = (host_free, WORKER_BYTES) if device_free is None else (device_free, GPU_WORKER_BYTES)
     row, resident = min(budget, weights) + allowance, weights + allowance
     resident_fits = want_resident and resident + row <= free

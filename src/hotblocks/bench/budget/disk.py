@@ -28,7 +28,10 @@ _FIX = "Set HOTBLOCKS_CACHE to a folder on another disk"
 
 @contextmanager
 def scratch_folder(needed: int) -> Iterator[Path]:
-    """Under the cache folder, because the temporary one is often in memory, where no file is ever uncached."""
+    """A temporary folder on a disk with `needed` bytes free, which is removed even if this process is killed.
+
+    It is under the cache folder, because the system's temporary one is often in memory, where no file is ever uncached.
+    """
     parent = cache_folder()
     with ExitStack() as stack:
         try:
@@ -54,7 +57,7 @@ def _require_disk(folder: Path, needed: int) -> None:
 
 
 def write_checkpoint(skeleton: Any, dtype: torch.dtype, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-    """What `save_pretrained` would write for the workload's model, holding one shard at a time."""
+    """Write random weights as `save_pretrained` would, holding only one shard in memory at a time."""
     shards: list[list[str]] = [[]]
     filled = 0
     for name, parameter in skeleton.named_parameters():

@@ -1,4 +1,4 @@
-"""A whole comparison: what fits, the files, the run, and the outputs' verdicts."""
+"""Runs `bench --memory`: decides what fits, writes the files, times the rows, and checks their outputs."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def _link_bytes_per_second(device: torch.device) -> float:
 
 
 def _admit(model: Outline, budget: int, samples: dict[str, Measurements]) -> Headroom:
-    """Mark the rows that cannot run."""
+    """Mark the rows that cannot run as skipped, and return what fits in memory."""
     device, weights = model.case.device, model.weight_bytes
     release_memory(device)
     free = free_bytes(device)
@@ -119,7 +119,7 @@ def _admit(model: Outline, budget: int, samples: dict[str, Measurements]) -> Hea
 
 
 def _file_states(headroom: Headroom) -> tuple[list[str], list[str]]:
-    """The states of the files that can be timed, and what to say of the other."""
+    """Which of cached and uncached steps can be timed, and a note on the one that cannot."""
     if not CAN_EVICT:
         return [CACHED], ["No uncached step was timed: this system cannot drop a file from its page cache."]
     if not headroom.files_fit:
@@ -148,7 +148,7 @@ def _compare_with_eager(
     samples: dict[str, Measurements],
     say: Say,
 ) -> list[str]:
-    """Give each row its verdict. Returns what must be said of the comparison."""
+    """Give each row its verdict, and return any notes on the comparison."""
     if weight_bytes + min(weight_bytes, _REFERENCE_BYTES) > free_bytes(subject.case.device):
         return ["No output was compared with eager's: the whole model does not fit in memory."]
     say("Computing eager's output")

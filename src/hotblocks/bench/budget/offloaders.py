@@ -37,6 +37,7 @@ def offloaded_blocks(model: nn.Module, budget: int, *, in_flight: int) -> dict[s
 
 
 def group_offload(subject: BudgetSubject, folder: Path, compiled: bool) -> nn.Module:
+    """Load the model under diffusers' group offloading."""
     from diffusers.hooks import apply_group_offloading
 
     model, device = subject.load_on_cpu(), torch.device(subject.case.device)
@@ -57,6 +58,7 @@ def group_offload(subject: BudgetSubject, folder: Path, compiled: bool) -> nn.Mo
 
 
 def dispatch(subject: BudgetSubject, folder: Path, compiled: bool) -> nn.Module:
+    """Load the model under accelerate's `dispatch_model`."""
     from accelerate import dispatch_model
     from accelerate.hooks import remove_hook_from_module
 
@@ -91,6 +93,7 @@ def dispatch(subject: BudgetSubject, folder: Path, compiled: bool) -> nn.Module:
 
 
 def layerwise_offload(subject: BudgetSubject, folder: Path, compiled: bool) -> nn.Module:
+    """Load the model under cache-dit's layerwise offloading."""
     import cache_dit  # type: ignore[import-not-found, unused-ignore]
 
     model, device = subject.load_on_cpu(), torch.device(subject.case.device)
@@ -119,7 +122,7 @@ def layerwise_offload(subject: BudgetSubject, folder: Path, compiled: bool) -> n
 
 
 def _prepare(model: nn.Module, offloaded: Iterable[nn.Module], device: torch.device, compiled: bool) -> None:
-    """Make every other tensor resident. It is a copy on a CPU too, or it would be a page of the file."""
+    """Make resident every tensor outside `offloaded`. On a CPU that takes a copy, or it would be a page of the file."""
     away = {tensor for module in offloaded for tensor in (*module.parameters(), *module.buffers())}
     for tensor in {*model.parameters(), *model.buffers()} - away:
         tensor.data = tensor.data.to(device, copy=True)
@@ -134,7 +137,10 @@ def _compile_blocks(model: nn.Module) -> None:
 
 
 def _index_into_checkpoint(weights: dict[str, Any], files: list[str]) -> dict[str, Any] | None:
-    """None if loading renamed or converted a weight. accelerate then writes files of its own."""
+    """Tell accelerate where each weight is in the checkpoint's files.
+
+    None if loading renamed or converted a weight. accelerate then writes files of its own.
+    """
     from safetensors.torch import load_file
 
     index = {

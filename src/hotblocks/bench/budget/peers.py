@@ -1,4 +1,4 @@
-"""The rows of the comparison."""
+"""The ways of running a model in a memory budget that are compared."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ QUANTISED = {f"{STREAMED}-{form}": form for form in QUANTIZE}
 
 @dataclass(frozen=True)
 class BudgetPeer:
+    """One way of loading a model within a budget, which gets one row of the results."""
+
     library: str  # rows of one library share a folder for the weights that it writes
     load: Callable[[BudgetSubject, Path, bool], torch.nn.Module]
     compiled: bool = False

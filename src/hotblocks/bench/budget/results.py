@@ -1,4 +1,4 @@
-"""From the workers' answers to one row of figures each."""
+"""Turns the workers' answers into one row of figures for each peer of `bench --memory`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ CACHED, UNCACHED = "cached", "uncached"
 
 @dataclass
 class BudgetRow(BaseRow):
+    """One peer's figures in `bench --memory`."""
+
     step_seconds: float | None = None
     ratio_to_resident: float | None = None
     wait_seconds: float | None = None
@@ -68,6 +70,8 @@ def budget_row(peer: str, samples: Measurements, checkpoint_bytes: int, link_rat
 
 
 def _timings(steps: list[dict[str, Any]], prefix: str) -> dict[str, Any]:
+    """The row's timing fields for these steps, each with `prefix` before its name."""
+
     def middle(name: str) -> float | None:
         values = [step[name] for step in steps if name in step]
         return median(values) if values else None

@@ -1,4 +1,4 @@
-"""The order of the work: compiling in processes of its own, then each batch's interleaved rounds."""
+"""The order of work in `bench --memory`: compiling in separate processes, then each batch's interleaved rounds."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from hotblocks.bench.worker_pool import WorkerPool, Workers
 
 
 class BudgetRun(WorkerPool):
+    """Times the rows a batch at a time, each batch beside the resident row."""
+
     def fill_caches(self, at_once: int) -> None:
         """Compile, and let diffusers write its files, so that neither is in a measured process's peak."""
         names = [name for name in self._samples if BUDGET_PEERS[name].compiled or name == "diffusers"]
@@ -21,7 +23,10 @@ class BudgetRun(WorkerPool):
             self._cold_starts(batch)
 
     def measure_batches(self, at_once: int, rounds: int, states: list[str] | None) -> dict[str, Output]:
-        """`states` are those of the files to time. None on a GPU, where steps read no file."""
+        """Time every row and return its output.
+
+        `states` holds cached, uncached or both. It is None on a GPU, where steps read no file.
+        """
         outputs = {}
         with self._workers([name for name in self._samples if name == RESIDENT]) as baseline:
             self._warm_starts(baseline)
@@ -53,6 +58,7 @@ class BudgetRun(WorkerPool):
                 step["ratio_to_resident"] = step["seconds"] / baseline["seconds"]
 
     def _arrange_files(self, name: str, state: str) -> None:
+        """Put the row's files into the page cache or out of it, as `state` asks."""
         own = self._samples[name].warm["files"]
         if state == UNCACHED:
             page_cache.evict(own)

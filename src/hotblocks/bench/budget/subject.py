@@ -23,13 +23,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BudgetSubject(BenchSubject):
+    """A subject whose weights are files on disk, with the budget to run it in."""
+
     folder: Path
     variant: str | None
     files: list[str]
     budget: int
 
     def load_on_cpu(self) -> Any:
-        """diffusers maps the files, so weights that keep their dtype take no memory until they are touched."""
+        """Load with diffusers, which maps the files. Weights that keep their dtype take no memory until touched."""
         return load_plainly(self.model_class, str(self.folder), self.variant, self.case.dtype, "cpu")
 
 
@@ -65,7 +67,7 @@ class Outline:
 
 
 def open_model(model_class: Any, folder: Path) -> StoredModel:
-    """A stored model holds open files, so each process makes its own."""
+    """Open a model's folder of weights. The result holds open files, so each process opens its own."""
     from hotblocks.loading import StoredModel  # slow to import, and plain `bench`'s workers have no use for it
     from hotblocks.loading.weights import choose_weights, open_weights
 

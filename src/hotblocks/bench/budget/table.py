@@ -1,4 +1,4 @@
-"""The comparison as text for people."""
+"""Prints the results of `bench --memory` as a Markdown table with notes."""
 
 from __future__ import annotations
 

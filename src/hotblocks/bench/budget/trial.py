@@ -1,4 +1,4 @@
-"""One row's run inside its worker."""
+"""The worker's side of `bench --memory`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from hotblocks.files import cache_folder
 
 
 class BudgetTrial(BenchTrial):
+    """Runs one row inside its worker, and also counts what each step reads from disk and holds in memory."""
+
     _subject: BudgetSubject
     _call: torch.nn.Module
 

@@ -22,6 +22,8 @@ _KIND = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 @dataclass(frozen=True)
 class Rendering:
+    """A code object as text: Python source, or a disassembly with the reason for it."""
+
     text: str  # always valid Python; a disassembly is in comments
     is_python: bool
     why_not: str | None

@@ -1,7 +1,7 @@
-"""Rebuilds `if`, loops, `with` and `try` by following every way through the code at once.
+"""Rebuilds `if`, loops, `with` and `try` by following every path through the code at once.
 
-The way that is furthest behind moves first, so ways that meet are joined. Where Python has no statement for a jump, a
-flag says where to go on. The result is right for any shape of jumps; `tidy` then takes most flags out again.
+The path that is furthest behind moves first, so paths that meet are joined. Where Python has no statement for a jump,
+a flag says where to go on. The result is right for any shape of jumps; `tidy` then takes most flags out again.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ class Suite:
 
 
 class Flow:
+    """Builds a function's statements by following its jumps."""
+
     def __init__(self, machine: Machine) -> None:
         self.machine, self.ops, self.graph = machine, machine.ops, ControlFlowGraph(machine.ops)
         self._deleted = {machine.scope.local(op.arg) for op in self.ops if op.name == "DELETE_FAST"}
@@ -45,7 +47,7 @@ class Flow:
         return body
 
     def _run(self, start: Path, suite: Suite) -> list[Path]:
-        """Follow `start` through the suite, and return the ways that leave it."""
+        """Follow `start` through the suite, and return the paths that leave it."""
         paths, jumped, floor = [start], [], len(start.bodies)
         while True:
             staying = [path for path in paths if self._stays(path, suite)]
@@ -119,7 +121,7 @@ class Flow:
         return [path]
 
     def _settle(self, paths: list[Path], *, may_return: bool = True) -> list[Path]:
-        """Move each way on while that needs no statement but `return`, so that ways to one place are seen to meet."""
+        """Advance each path while that needs no statement but `return`, so that paths to one place are seen to meet."""
         settled = []
         for path in paths:
             while self._is_silent(path.at) and self.ops[path.at].name != "RETURN_VALUE":
@@ -161,7 +163,7 @@ class Flow:
         return after
 
     def _after_exception(self, path: Path, at: int, depth: int, body: list[ast.stmt]) -> Path:
-        """The way on from an exception raised anywhere after `path`. Only what cannot have changed is still known."""
+        """The path that an exception raised after `path` takes. Only what cannot have changed is still known."""
         after = path.fork(at, body)
         after.stack = [
             value if isinstance(value, Fixed | Const | ClosureCell | Marker) else HIDDEN for value in path.stack
@@ -205,7 +207,7 @@ class Flow:
             other.stack.append(HIDDEN)
             other.at += 1
         leaving = self._settle(leaving)
-        # No statement runs when an exception is swallowed, so that way's flag is set before the block.
+        # No statement runs when an exception is swallowed, so that path's flag is set before the block.
         before: list[ast.stmt] = []
         if (at := self.graph.suppressed(handler)) is not None:
             leaving += self._settle([self._after_exception(path, at, len(path.stack), before)], may_return=False)
@@ -218,7 +220,7 @@ class Flow:
         return [path for path in paths if path not in inner] + self._gather(inner, bodies)
 
     def _gather(self, paths: list[Path], bodies: Bodies) -> list[Path]:
-        """Bring ways out to the end of `bodies[-1]`: one way for each place that they go to."""
+        """Bring paths out to the end of `bodies[-1]`, leaving one path for each place that they go to."""
         places = sorted({path.at for path in paths}, key=self.graph.rank.__getitem__)
         flag, gathered = self.machine.temporary().name, []
         for number, at in enumerate(places):
@@ -233,6 +235,7 @@ class Flow:
         return gathered
 
     def _join(self, paths: list[Path]) -> Path:
+        """Merge paths that are at one instruction. A stack slot in which they differ becomes a temporary."""
         first = paths[0]
         if len({len(path.stack) for path in paths}) > 1 or any(path.renamed != first.renamed for path in paths):
             raise Unsupported("two ways meet with different stacks")

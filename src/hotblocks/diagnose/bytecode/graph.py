@@ -9,6 +9,8 @@ from hotblocks.diagnose.bytecode.instructions import ENDS, PYTHON, Handler, Op
 
 
 class ControlFlowGraph:
+    """Ranks a function's instructions, and finds its loops and its chains of exception handlers."""
+
     def __init__(self, ops: list[Op]) -> None:
         self.ops = ops
         self.rank: dict[int, int] = {}  # loops aside, an instruction ranks after all that lead to it

@@ -17,6 +17,8 @@ class Unsupported(Exception):
 
 
 class Handler(NamedTuple):
+    """The exception handler that covers an instruction."""
+
     at: int
     depth: int  # of the stack that it keeps
     extra: int  # values between that stack and the exception
@@ -24,6 +26,8 @@ class Handler(NamedTuple):
 
 @dataclass
 class Op:
+    """One instruction, in a form that is the same for every Python version."""
+
     name: str
     arg: Any = None
     target: int = -1
@@ -90,6 +94,7 @@ def read(code: types.CodeType) -> list[Op]:
 
 
 def _translate(this: dis.Instruction, following: str, code: types.CodeType, keywords: bool) -> list[tuple[Any, ...]]:
+    """The fields of the `Op`s that stand for one of Python's instructions."""
     name, arg, value = this.argrepr if this.opname == "CALL_INTRINSIC_1" else this.opname, this.arg or 0, this.argval
     null: list[tuple[Any, ...]] = [("PUSH_NULL",)] if PYTHON >= (3, 13) else [("PUSH_NULL",), ("SWAP", 2)]
     # In 3.13 a truth test is a step of its own, which `if` and `not` already imply.
@@ -143,7 +148,10 @@ def _handlers_from_table(bytecode: Any) -> dict[int, Handler | None]:
 
 
 def _handlers_from_blocks(instructions: list[dis.Instruction]) -> dict[int, Handler | None]:
-    """Python 3.10 has no table: follow its stack of blocks, on which None is an exception being handled."""
+    """Each instruction's handler in Python 3.10, which has a stack of blocks and no table.
+
+    None on that stack is an exception that is being handled.
+    """
     handlers: dict[int, Handler | None] = {}
     todo: list[tuple[int, int, tuple[Handler | None, ...]]] = [(0, int(instructions[0].opname == "GEN_START"), ())]
     while todo:

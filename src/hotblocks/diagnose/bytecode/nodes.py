@@ -77,6 +77,7 @@ def _steps(function: Any) -> tuple[Any, ...]:
 
 
 def literal(value: Any) -> ast.expr:
+    """An expression that evaluates to the constant. Raises `Unsupported` if there is none."""
     kind = type(value)
     if kind is float and math.isnan(value):
         return pure(call("builtins:float", ast.Constant("nan")))

@@ -26,6 +26,8 @@ _UNARY = {"NOT": ast.Not, "NEGATIVE": ast.USub, "POSITIVE": ast.UAdd, "INVERT": 
 
 
 class Machine(Values):
+    """Runs instructions on a path's symbolic stack, and appends the statements that they stand for."""
+
     def step(self, path: Path) -> None:
         op = self.ops[path.at]
         result = self._execute(path, op.name, op.arg)

@@ -26,6 +26,8 @@ def all_names(code: types.CodeType) -> set[str]:
 
 
 class FunctionScope:
+    """Names the variables of one function, and builds its `def`."""
+
     def __init__(self, code: types.CodeType, enclosing: frozenset[str]) -> None:
         self.code, self.enclosing = code, enclosing
         self.cells = {*code.co_cellvars, *code.co_freevars}

@@ -21,6 +21,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def own_source(code: types.CodeType, name: str) -> str | None:
+    """The function's text from its file, renamed to `name`. None if the file does not compile to this code."""
     # Dynamo's code names the user's file too, and compiling a large file takes longer than all the rest.
     if "__is_tracing_resume_prologue" in code.co_varnames or any(n.startswith(DYNAMO_GLOBALS) for n in code.co_names):
         return None

@@ -1,4 +1,4 @@
-"""What is known at one point of one way through the code: the stack, and where statements go."""
+"""The state of one path through the code: its symbolic stack, and where its statements go."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Local:
 
 @dataclass(frozen=True)
 class ClosureCell:
+    """The cell of a variable that an inner function shares, rather than the variable's value."""
+
     name: str
 
 
@@ -35,6 +37,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class Const:
+    """A constant of the code object. Two are equal only if they are the same object."""
+
     value: Any
 
     def __eq__(self, other: object) -> bool:
@@ -64,6 +68,8 @@ STORED = Marker("a value that is already stored")
 
 @dataclass(eq=False)
 class Path:
+    """One route through the code's jumps, as far as the instruction `at`."""
+
     at: int
     bodies: tuple[list[ast.stmt], ...]  # the blocks that it is in, outermost first
     bound: frozenset[str]

@@ -27,6 +27,8 @@ def tidy(body: list[ast.stmt]) -> list[ast.stmt]:
 
 
 class _Tidier:
+    """Inlines temporaries, and restores `and`, `or`, `except` clauses and the like."""
+
     def __init__(self, tree: ast.AST) -> None:
         self.reads: Counter[str] = Counter()
         self.writes: Counter[str] = Counter()

@@ -27,6 +27,8 @@ _BOUNDS = {int, type(None)}
 
 
 class Values:
+    """The part of `Machine` that makes expressions and handles collections."""
+
     def __init__(
         self, scope: FunctionScope, ops: list[Op], define: Callable[[types.CodeType, str], ast.FunctionDef]
     ) -> None:
@@ -37,11 +39,13 @@ class Values:
         return Fixed(f"%{next(self._numbers)}")
 
     def keep(self, path: Path, expression: ast.expr) -> Fixed:
+        """Assign the expression to a new temporary, and return that."""
         temporary = self.temporary()
         path.body.append(assign(store(temporary.name), expression))
         return temporary
 
     def take(self, path: Path, count: int) -> list[ast.expr]:
+        """Pop `count` values, as expressions."""
         return [self.expression(path, value) for value in path.pop(count)]
 
     def expression(self, path: Path, value: Value) -> ast.expr:

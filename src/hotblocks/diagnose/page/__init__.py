@@ -54,7 +54,7 @@ def _by_line(problems: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
 
 
 def _prose(text: str) -> Markup:
-    """Escaped, with `this` as code."""
+    """Escape text for HTML, and show what stands in backticks as code."""
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(listings.shorten(text[:2000])))))
 
 

@@ -34,6 +34,8 @@ _FIRST_LINES = re.compile(r'^(?:class |def |extern "C"|\w+ = async_compile\.(?!w
 
 @dataclass(frozen=True)
 class Listing:
+    """The highlighted lines of one dump, as the page shows them."""
+
     label: str
     file: str | None
     lines: list[Markup]
@@ -42,6 +44,7 @@ class Listing:
 
 
 def side_by_side(compiles: dict[int, Compile]) -> dict[int, dict[str, list[Listing]]]:
+    """Each compile's listings, by the title of their column."""
     room = MOST_CHARACTERS
     pages: dict[int, dict[str, list[Listing]]] = {}
     for number, record in compiles.items():
@@ -76,7 +79,7 @@ def excerpt(place: dict[str, Any], reach: int = 2) -> list[tuple[int, Markup]]:
 
 
 def shorten(text: str) -> str:
-    """Paths start from the working folder, or from the package."""
+    """Shorten the paths in a text, to start from the working folder or from their package."""
     text = re.sub(r"""(?<![^\s"'(])[^\s"'(]*(?:site|dist)-packages[/\\]""", "", text)
     try:
         folder = os.path.join(os.getcwd(), "")
@@ -86,7 +89,7 @@ def shorten(text: str) -> str:
 
 
 def _operation_first(line: str) -> str:
-    """A narrow column should show what a graph's line does, rather than its result's strides or what it frees."""
+    """Reword a graph's line so that a narrow column shows its operation, and not its strides or what it frees."""
     line = re.sub(r";  [\w =]+ = None$", "", line.replace("    ", "  "))
     line = re.sub(r"# File: (.*?) in \S+, code: ", r"# \1  ", line).replace("torch.ops.aten.", "aten.")
     return re.sub(r'^( *\w+): "([^"]*)"( = .*)', r"\1\3  # \2", line)

@@ -25,6 +25,8 @@ TRACE_LOGGER = "torch.__trace"
 
 
 class Recorder:
+    """Fills a `Recording` from the moment that it is made until `stop`. It loads its listeners at the first event."""
+
     def __init__(self, folder: DumpFolder) -> None:
         self.recording, self._folder = Recording(), folder
         self._undo = ExitStack()
@@ -74,10 +76,13 @@ class Recorder:
 
 
 class _ModelNotes:
+    """Collects optimised models' notes and eager blocks, which the program's warning filters might hide."""
+
     def __init__(self) -> None:
         self._told_before = weakref.WeakKeyDictionary({state: _told(state) for state in _alive()})
 
     def add_news(self, recording: Recording) -> None:
+        """Add to the recording what the models have reported since it began."""
         eager: dict[str, list[str]] = {}
         for state in _alive():
             before = self._told_before.get(state, [])

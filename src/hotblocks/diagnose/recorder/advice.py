@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Advice(NamedTuple):
+    """A problem's title, cause and fix, in plain words."""
+
     title: str
     cause: str
     fix: str

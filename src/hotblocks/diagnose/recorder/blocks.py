@@ -31,6 +31,8 @@ _NOT_TRACED = (
 
 @dataclass
 class _PendingBlock:
+    """A block whose graph is being built or loaded."""
+
     record: Compile
     library: GraphCache
     thread: int = field(default_factory=threading.get_ident)
@@ -43,6 +45,8 @@ class _PendingBlock:
 
 
 class BlockListener:
+    """Turns the events of hotblocks' compiler into `Compile` records."""
+
     def __init__(self, recording: Recording, files: GraphFiles) -> None:
         self._recording, self._files = recording, files
         self._work: _PendingBlock | None = None  # a process builds one block at a time
@@ -52,7 +56,7 @@ class BlockListener:
 
     @property
     def being_built(self) -> Compile | None:
-        """On this thread. What Inductor generates meanwhile is that block's."""
+        """The record of the block that this thread is building. What Inductor generates meanwhile belongs to it."""
         work = self._work
         return work.record if work and work.thread == threading.get_ident() else None
 
@@ -136,6 +140,7 @@ def _detour(graph: Any, file: Any, dumped: breakpoints.DumpedGraph) -> Any:
 
 
 def _guards(request: GraphRequest, on_sizes: list[str], snapshot: values.Snapshot) -> list[str]:
+    """The conditions under which a block's graph is used, in the names of the block's own arguments."""
     call, positional = request.call, _positional_names(request)
     names = [re.sub(r"^args\[(\d+)\]", lambda at: positional[int(at[1])], name) for name in call.tensor_names()]
     sizes, kinds = [], []
@@ -157,7 +162,7 @@ def _parameters(request: GraphRequest) -> list[inspect.Parameter]:
 
 
 def _arguments(request: GraphRequest) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The block's own, which for a captured graph are not the graph's."""
+    """The arguments of the block's call, which for a captured graph differ from the graph's own."""
     return getattr(request.block, "arguments", (request.call.args, request.call.kwargs))
 
 
@@ -167,6 +172,7 @@ def _positional_names(request: GraphRequest) -> list[str]:
 
 
 def _snapshot(request: GraphRequest) -> values.Snapshot:
+    """Describe the arguments, attributes and settings that a block is compiled for."""
     arguments: dict[str, Any] = {
         parameter.name: None for parameter in _parameters(request) if parameter.default is None
     }

@@ -23,6 +23,7 @@ from torch import fx
 
 
 def point_kernels_at(module: ModuleType, file: Path, header_lines: int) -> None:
+    """Give the functions of Inductor's generated module the file name and line numbers of their dump."""
     for value in list(vars(module).values()):
         function = getattr(value, "__func__", value)
         if isinstance(function, FunctionType) and (code := function.__code__).co_filename == module.__file__:
@@ -30,13 +31,13 @@ def point_kernels_at(module: ModuleType, file: Path, header_lines: int) -> None:
 
 
 class NewGraphs:
-    """Each GraphModule has a class of its own, so those that a back end made can be found with no help from it."""
+    """Finds the GraphModules that a back end has made, by the class that each one has to itself."""
 
     def __init__(self) -> None:
         self._seen: weakref.WeakSet[type] = weakref.WeakSet()
 
     def take(self) -> list[FunctionType]:
-        """The `forward` of each that was made since the last call."""
+        """The `forward` of each GraphModule that was made since the last call."""
         new = [kind for kind in _subclasses(fx.GraphModule) if kind not in self._seen]
         self._seen.update(new)
         forwards = [vars(kind).get("forward") for kind in new]
@@ -51,7 +52,7 @@ def _subclasses(kind: type[object]) -> Iterator[type]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A graph's syntax tree has no cycles, but enough nodes to set off a pass over all of the process's objects."""
+    """Pause garbage collection, which the many nodes of a graph's syntax tree would set off for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -63,7 +64,10 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def point_graphs_at(forwards: list[FunctionType], dumps: dict[Path, str]) -> None:
-    """A dump has comments, and may take its arguments otherwise, so lines are matched by the value that each names."""
+    """Give each running graph the file name and line numbers of its dump.
+
+    A dump has comments, and may take its arguments otherwise, so lines are matched by the value that each assigns.
+    """
     shown = {}
     for file, text in dumps.items() if forwards else ():
         for definition in _forwards(ast.parse(text).body):
@@ -141,6 +145,7 @@ class DumpedGraph:
 
 
 def has_breakpoint(file: Path) -> bool:
+    """Whether pdb has a breakpoint in the file."""
     name = os.path.normcase(file)
     return any(os.path.realpath(where) == os.path.realpath(name) for where, _ in bdb.Breakpoint.bplist)
 
@@ -148,7 +153,7 @@ def has_breakpoint(file: Path) -> bool:
 def detour(
     slots: dict[str, Any], name: str, file: Path, dumped: Callable[[], Callable[..., Any]]
 ) -> Callable[[], None]:
-    """Until the result is called, `slots[name]` runs what `dumped` makes whenever pdb has a breakpoint in `file`."""
+    """Make `slots[name]` run what `dumped` makes whenever pdb has a breakpoint in `file`. Returns the undo."""
     if (compiled := slots.get(name)) is None:
         return lambda: None
 

@@ -21,7 +21,7 @@ _FIRST_EVENTS = ("recompile", "start", "captured_graph", "guards")
 
 @dataclass
 class _PendingCompile:
-    """What is needed of a compile only while it is under way."""
+    """A compile that is under way, with what is needed only until it ends."""
 
     record: Compile
     scopes: dict[str, Any] = field(default_factory=dict)
@@ -32,6 +32,8 @@ class _PendingCompile:
 
 
 class DynamoListener:
+    """Turns the events of torch.compile into `Compile` records."""
+
     def __init__(self, recording: Recording, files: GraphFiles) -> None:
         self._recording, self._files = recording, files
         self._section = recording.section
@@ -107,7 +109,7 @@ class DynamoListener:
             record.name = f"{modules['self'].__name__}.{record.name}"
 
     def _find_cause(self, record: Compile, stack: list[FrameType]) -> None:
-        """What a function with a break calls, its own remainder included, is compiled apart because of that break."""
+        """Note the graph break, if any, that made this code a compile of its own, as a callee or as the remainder."""
         broken = [old for old in self._recording.compiles if old.breaks]
         running = {id(old.rewritten or old.code): old.breaks[0] for old in broken}
         record.piece_of = next((running[id(frame.f_code)] for frame in stack if id(frame.f_code) in running), None)
@@ -191,7 +193,7 @@ class DynamoListener:
                 breakpoints.point_graphs_at(self._new_graphs.take(), self._files.graphs_of(record))
 
     def _check_all_was_heard(self, work: _PendingCompile) -> None:
-        """An event that a later torch renames raises nothing, so look for the hole that it leaves."""
+        """Add a notice for each part of the record that is missing. An event that torch renames raises nothing."""
         record = work.record
         holes = {
             "guards": record.rewritten and not record.guards,
@@ -210,6 +212,6 @@ class DynamoListener:
 
 
 def _resume_code(function: FunctionType) -> CodeType:
-    """A resume function with free variables is stored as a function that makes it."""
+    """The code of a resume function. Dynamo stores one with free variables as a function that makes it."""
     held = [cell.cell_contents for cell in function.__closure__ or ()]
     return next((value for value in held if isinstance(value, CodeType)), function.__code__)

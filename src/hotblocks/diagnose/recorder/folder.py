@@ -19,6 +19,8 @@ _FORMAT_VERSION = 1
 
 
 class DumpFolder:
+    """The folder that a recording is written to."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """Clears away the last recording. Fails at once, and changes nothing, if this one could not be written."""
         self.path = Path(os.path.abspath(Path(path).expanduser()))
@@ -39,7 +41,7 @@ class DumpFolder:
             scratch.write_bytes(b"")
 
     def write(self, name: str, text: str) -> Path:
-        """Under that name, or with a number added if it is taken."""
+        """Write a file under that name, with a number added if the name is taken, and list it as ours."""
         stem, suffix = os.path.splitext(re.sub(r"[^\w.]", "_", name))
         stem = stem.encode()[:200].decode(errors="ignore")
         names = (f"{stem}{f'_{number}' if number else ''}{suffix}" for number in itertools.count())

@@ -29,6 +29,8 @@ _REPLACED = {
 
 
 class GraphFiles:
+    """Collects the texts of each compile's graphs and kernels, and writes them as dumps."""
+
     def __init__(self, recording: Recording, folder: DumpFolder, undo: ExitStack) -> None:
         self._recording, self._folder, self._undo = recording, folder, undo
         self._unwritten: dict[Compile, dict[tuple[str, str], Any]] = {}
@@ -63,6 +65,7 @@ class GraphFiles:
         return {self._folder.path / dump.file: dump.text for dump in record.dumps if dump.kind.endswith("graph")}
 
     def offer_detour(self, record: Compile, detour: Callable[[Path], Callable[[], None]]) -> None:
+        """Let `depyf.debug` run the captured graph's dump. If that has a breakpoint already, run it from now on."""
         for file in (self._folder.path / dump.file for dump in record.dumps if dump.kind == "captured_graph"):
             self._recording.detours.append(lambda file=file: detour(file))  # type: ignore[misc]
             if breakpoints.has_breakpoint(file):  # set in the last run's dump, before this one began

@@ -20,6 +20,8 @@ _MOST_WARNINGS = 200
 
 
 class Listeners:
+    """The part of the recorder that needs torch: the listeners to torch.compile and to hotblocks' blocks."""
+
     def __init__(self, recording: Recording, folder: DumpFolder, undo: ExitStack) -> None:
         self._recording, self._undo = recording, undo
         self._files = GraphFiles(recording, folder, undo)
@@ -27,7 +29,7 @@ class Listeners:
         self._dynamo = DynamoListener(recording, self._files)
 
     def attach(self) -> Callable[[logging.LogRecord], None]:
-        """Call once torch's compiler is loaded. Returns what hears its trace."""
+        """Hook into torch's compiler, which must be loaded. Returns the function that reads its trace."""
         with self._recording.section("rewritten code"):
             self._undo.callback(_torch.on_rewritten_code(self._dynamo.hear_rewritten))
         # A backward pass may be compiled inside a compiled function, where Dynamo would take our code for the user's.

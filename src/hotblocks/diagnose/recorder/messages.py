@@ -14,7 +14,7 @@ _GUARDED = re.compile(r"^[| ]*\+- \w*GuardManager: source=(.*?), accessed_by=", 
 
 
 def read_break(text: str, function: Place) -> Break:
-    """`function` is the one being compiled, which stands in where the text names no line."""
+    """Parse Dynamo's report of a graph break. `function`, the one being compiled, stands in if no line is named."""
     text = text.partition("\nTraceback (most recent call last):")[0]
     message, _, frames = text.partition("\nUser code traceback:")
     places = [Place(file, int(line), name) for file, line, name in reversed(_FRAME.findall(frames))]
@@ -28,7 +28,7 @@ def read_break(text: str, function: Place) -> Break:
 
 
 def read_guards(tree: str) -> tuple[list[str], list[str]]:
-    """The conditions, each with a comment on the line that needs it, and the values that they are about."""
+    """Parse Dynamo's tree of guards into their conditions and the paths of the values that they test."""
     conditions = [condition.rstrip() for condition in _GUARD.findall(tree)]
     if not conditions:
         raise ValueError("torch prints its guards in a form that is not known")
@@ -45,7 +45,10 @@ def read_recompile(text: str) -> tuple[str, str]:
 
 
 def line_that_uses(source: str, guards: list[str], function: Place) -> Place | None:
-    """Guards give the end of a file's name only, so a line is placed only if it is in the function's own file."""
+    """The line that made Dynamo guard on `source`, if it is in the function's own file.
+
+    Guards give only the end of a file's name, so a line in another file cannot be placed.
+    """
     for guard in guards:
         if source in guard.partition("  # ")[0]:
             for file, line, name in re.findall(r"  # ([^#]+):(\d+) in (\S+)", guard):

@@ -1,4 +1,4 @@
-"""Telling the user's own lines from those of libraries."""
+"""Tells the user's own lines from those of libraries."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def places_of(frames: Iterable[FrameType]) -> list[Place]:
 
 
 def nearest(places: Iterable[Place]) -> Place | None:
-    """The first that is a model's or a program's code, rather than the machinery that runs it."""
+    """The first place that is a model's or a program's code, rather than the machinery that runs it."""
     return next((place for place in places if not _is_machinery(place.file)), None)
 
 
 def nearest_own(places: Iterable[Place]) -> Place | None:
-    """The first that the user can edit."""
+    """The first place that the user can edit."""
     return nearest(place for place in places if is_own(place))
 
 

@@ -1,4 +1,4 @@
-"""From what happened to what to fix, ranked by the seconds of compiling that each thing cost."""
+"""Finds the problems in a recording, ranked by the seconds of compiling that each cost."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _COMPLEX_TENSOR = re.compile(r'^ *\w+: "c(?:32|64|128)\[.* = .*', re.MULTILINE)
 
 @dataclass
 class Problem:
+    """One thing for the user to fix, as report.json gives it."""
+
     kind: str  # "graph-break", "recompile", "eager" or "warning"
     title: str
     cause: str

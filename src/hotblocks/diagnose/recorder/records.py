@@ -1,4 +1,4 @@
-"""What a recording holds. None of it keeps a tensor or a model alive."""
+"""The records that a recording holds. None of them keeps a tensor or a model alive."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from hotblocks.errors import first_line
 
 @dataclass(frozen=True)
 class Place:
+    """A line of source code."""
+
     file: str
     line: int
     function: str = field(compare=False)
@@ -26,6 +28,8 @@ class Place:
 
 @dataclass(frozen=True)
 class ValueChange:
+    """A value that differs from what an earlier version was compiled for."""
+
     name: str
     old: str
     new: str
@@ -34,6 +38,8 @@ class ValueChange:
 
 @dataclass
 class Recompile:
+    """Why a function or block needed another version."""
+
     reason: str  # in the compiler's words
     place: Place  # where the changed value is used, if that is known, else the function's first line
     changes: list[ValueChange] = field(default_factory=list)
@@ -41,6 +47,8 @@ class Recompile:
 
 @dataclass(frozen=True)
 class Break:
+    """A graph break. Two are equal if they have the same reason and line."""
+
     reason: str
     place: Place
     called_from: Place | None = field(compare=False)
@@ -50,6 +58,8 @@ class Break:
 
 @dataclass(frozen=True)
 class Dump:
+    """One file that was written for a compile."""
+
     kind: str
     file: str
     text: str
@@ -57,6 +67,8 @@ class Dump:
 
 @dataclass(frozen=True)
 class Span:
+    """The time that one phase of a compile took."""
+
     start: float  # on the clock of time.time
     seconds: float
     phase: str  # "tracing", "graphs", "kernels" or "loading"
@@ -64,7 +76,7 @@ class Span:
 
 @dataclass(eq=False)
 class Compile:
-    """One version of one function or block."""
+    """One compiled version of a function or block."""
 
     id: str
     compiler: str  # "torch.compile" or "hotblocks"
@@ -93,12 +105,15 @@ class Compile:
         return sum(span.seconds for span in self.spans)
 
     def written_as(self, function: Any) -> None:
+        """Show this function as the compile's source and place."""
         if code := getattr(inspect.unwrap(function), "__code__", None):
             self.written, self.place = code, Place(code.co_filename, code.co_firstlineno, code.co_name)
 
 
 @dataclass
 class Recording:
+    """Everything that was heard during one `inspect` block."""
+
     began: float = field(default_factory=time.time)
     compiles: list[Compile] = field(default_factory=list)
     warnings: dict[str, None] = field(default_factory=dict)  # torch's
@@ -110,7 +125,7 @@ class Recording:
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Whatever goes wrong in here costs this section of the page, and never the program's run."""
+        """Turn an error in the block into a notice that this section is missing, so that the program runs on."""
         try:
             yield
         except Exception as error:

@@ -43,7 +43,7 @@ def write_sources(recording: Recording, folder: DumpFolder) -> None:
 
 
 def source_of(code: CodeType) -> str:
-    """As its author wrote it, or, for generated code and where there is no file, from its bytecode."""
+    """A function's source as written, or decompiled if the code is generated or has no file."""
     try:
         text = textwrap.dedent(inspect.getsource(code))
         if re.search(rf"^(async )?def {re.escape(code.co_name)}\b", text, re.MULTILINE):

@@ -1,4 +1,4 @@
-"""A recording as plain data: the JSON file, and what the page is drawn from."""
+"""Turns a recording into plain data, for report.json and for drawing the page."""
 
 from __future__ import annotations
 

@@ -26,6 +26,8 @@ _MOST_CHANGES = 4
 
 @dataclass(frozen=True)
 class Value:
+    """A description of a value, which does not keep the value alive."""
+
     text: str
     kind: str  # "tensor", "none", "constant", "container", "object" or "setting"
     identity: Any = None  # of an object, its id; of a tensor, all but its sizes
@@ -35,7 +37,7 @@ Snapshot = dict[str, Value]
 
 
 def describe(value: Any) -> Value:
-    """Runs none of the value's own code, and reads no tensor's contents."""
+    """Describe a value, without running any of its own code or reading a tensor's contents."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         return _describe_tensor(value)
@@ -77,7 +79,7 @@ def settings() -> Snapshot:
 
 
 def snapshot(sources: Iterable[str], scopes: Mapping[str, Any]) -> Snapshot:
-    """`sources` are paths such as `L['self'].mask`. Those that only running code could follow are left out."""
+    """Describe the values at paths such as `L['self'].mask`. Paths that only running code could follow are left out."""
     found = dict(scopes)
 
     def follow(source: str) -> Any:
@@ -92,6 +94,7 @@ def snapshot(sources: Iterable[str], scopes: Mapping[str, Any]) -> Snapshot:
 
 
 def _step(owner: Any, attribute: str | None, key: str | None) -> Any:
+    """Follow one attribute or key of a path, without running the owner's code."""
     if owner is _UNKNOWN:
         return _UNKNOWN
     if attribute:
@@ -115,7 +118,7 @@ def _step(owner: Any, attribute: str | None, key: str | None) -> Any:
 
 
 def changes(old: Snapshot, new: Snapshot, reason: str) -> dict[str, ValueChange]:
-    """By source. Where `reason` names values that differ, those; else the others that do, likeliest cause first."""
+    """The values that differ, by path: those that `reason` names, or else the others, likeliest cause first."""
     differing = [source for source in old if source in new and old[source] != new[source]]
     named = [source for source in differing if _is_named(source, reason)]
     if "GLOBAL_STATE" in reason:
