@@ -15,7 +15,7 @@ from hotblocks.bench.step import Step
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.errors import HotblocksError
 from hotblocks.memory.capacity import free_and_total
-from hotblocks.model.regions import count_weights
+from hotblocks.model.blocks import count_weights
 
 GIB = 2**30
 # An allowance for each worker: imports or a GPU context, and modest activations.

@@ -17,7 +17,7 @@ from hotblocks.bench.recording import record_step
 from hotblocks.bench.step import Step
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.errors import HotblocksError, first_line
-from hotblocks.model.regions import count_weights
+from hotblocks.model.blocks import count_weights
 
 if TYPE_CHECKING:
     from hotblocks.loading import Checkpoint
