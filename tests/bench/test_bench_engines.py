@@ -26,7 +26,7 @@ from hotblocks.bench.step import Step, flatten
 from hotblocks.bench.subject import prepare
 from hotblocks.bench.workloads import WORKLOADS
 from hotblocks.cli import main
-from hotblocks.cli.input_shapes import DTYPES, parse_inputs
+from hotblocks.cli.compat.input_shapes import DTYPES, parse_inputs
 
 PERF_RUN = shlex.split(
     'bench --model_torch sd_unet --precision fp16 --inputs="(1, 4, 64, 64);(1);(1, 1, 768)" --batch_size 1 --truncate '

@@ -23,7 +23,8 @@ from hotblocks.bench.subject import prepare
 from hotblocks.bench.training import LOSS, Learner, distribute, loss_and_gradients
 from hotblocks.bench.verdicts import judge, mismatches
 from hotblocks.bench.workloads import WORKLOADS
-from hotblocks.cli import main, torchbench
+from hotblocks.cli import main
+from hotblocks.cli.compat import torchbench
 
 TORCHBENCH = shlex.split(
     "bench --performance --cold-start-latency --training --amp --backend inductor --device cuda --print-memory "

@@ -7,7 +7,7 @@ from command_line import assert_same, plain
 from tiny_pipelines import build
 
 from hotblocks.byte_sizes import parse_size
-from hotblocks.cli.layerwise import Offload, persistent_leaves
+from hotblocks.cli.compat.layerwise import Offload, persistent_leaves
 
 command = command_line.command
 

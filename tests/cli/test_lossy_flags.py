@@ -1,6 +1,7 @@
 """--step-cache and --quantize on the command line, and cache-dit's spellings of them."""
 
 import json
+import sys
 from pathlib import Path
 
 import command_line
@@ -9,7 +10,6 @@ from marks import slow
 from PIL import Image
 
 from hotblocks.cli import main
-from hotblocks.cli.job import Job
 from hotblocks.errors import HotblocksError
 
 THEIR_DEFAULTS = "0.12,first_blocks=1,last_blocks=0,warmup_steps=8,max_in_a_row=3,order="
@@ -19,18 +19,18 @@ command = command_line.command
 
 
 @pytest.fixture
-def job_of(monkeypatch):
-    jobs = []
+def request_of(monkeypatch):
+    requests = []
 
-    def stop(job, *_):
-        jobs.append(job)
+    def stop(request, *_, **__):
+        requests.append(request)
         raise HotblocksError("as far as this test goes")
 
     def parse(words):
         main(["generate", "--dry-run", *words.split()])
-        return jobs.pop()
+        return requests.pop()
 
-    monkeypatch.setattr(Job, "plan", stop)
+    monkeypatch.setattr(sys.modules["hotblocks.cli.generate"], "_print_setup", stop)
     return parse
 
 
@@ -52,8 +52,8 @@ def job_of(monkeypatch):
         ("--step-cache order=1,.10", "0.1,order=1"),
     ],
 )
-def test_cache_flags(job_of, words, step_cache):
-    assert job_of(f"flux {words}").options == {"step_cache": step_cache}
+def test_cache_flags(request_of, words, step_cache):
+    assert request_of(f"flux {words}").model.given_options == {"step_cache": step_cache}
 
 
 @pytest.mark.parametrize(
@@ -72,10 +72,10 @@ def test_cache_flags(job_of, words, step_cache):
         ("flux --prompt --quantize", None),
     ],
 )
-def test_quantise_flags(job_of, words, kind):
-    job = job_of(words)
-    assert (job.preset.name, job.options.get("quantize")) == ("flux", kind)
-    assert job.flags["prompt"] == (None if kind else "--quantize")
+def test_quantise_flags(request_of, words, kind):
+    request = request_of(words)
+    assert (request.model.preset.name, request.model.options.quantize) == ("flux", kind)
+    assert request.prompt == (None if kind else "--quantize")
 
 
 @pytest.mark.parametrize(

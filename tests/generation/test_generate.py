@@ -17,8 +17,8 @@ from PIL import Image
 from tiny_pipelines import build, input_image
 
 import hotblocks
-from hotblocks.cli.outputs import write_file
-from hotblocks.cli.progress import Display
+from hotblocks.cli.progress import ProgressDisplay
+from hotblocks.generation.outputs import write_file
 
 command, after_load = command_line.command, command_line.after_load
 
@@ -252,7 +252,7 @@ def test_ctrl_c_while_writing_leaves_no_file(command, monkeypatch):
 def test_compiles_and_fallbacks_are_shown(capfd, monkeypatch, terminal):
     monkeypatch.setenv("TTY_COMPATIBLE", terminal)
     monkeypatch.setenv("TERM", "xterm")
-    display, logger = Display(), logging.getLogger("hotblocks")
+    display, logger = ProgressDisplay(), logging.getLogger("hotblocks")
     with display.catching_warnings(), display.catching_logs(), display.denoising(build("ddpm")):
         logger.info("Compiling [/block]", extra={"phase": "start"})
         logger.info("Compiled [/block]", extra={"phase": "end"})

@@ -14,8 +14,8 @@ from PIL import Image
 from tiny_pipelines import build, input_image
 
 from hotblocks import HotblocksError
-from hotblocks.cli.masks import read_mask
 from hotblocks.errors import HotblocksWarning
+from hotblocks.generation.images import read_mask
 
 TEXT = ["--prompt", "a fox", "--seed", 1]
 SIZE = {"height": 32, "width": 48}

@@ -4,7 +4,7 @@ from PIL import Image, ImageCms
 from tiny_pipelines import input_image
 
 from hotblocks import HotblocksError, HotblocksWarning
-from hotblocks.cli.images import read_image
+from hotblocks.generation.images import read_image
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,10 @@ from tiny_pipelines import build, input_image
 
 from hotblocks import loading
 from hotblocks.byte_sizes import parse_size
-from hotblocks.cli.call import Call
-from hotblocks.cli.presets import read_presets
-from hotblocks.cli.samples import draw_sample
+from hotblocks.generation.arguments import Arguments
+from hotblocks.generation.presets import draw_sample, read_presets
+from hotblocks.generation.request import ModelSpec, Request
+from hotblocks.options import Options
 
 command, after_load = command_line.command, command_line.after_load
 
@@ -186,7 +187,7 @@ def test_a_bad_lora_is_found_before_the_model_is_downloaded(command, saved, monk
 
 
 def test_misuse_of_a_preset_is_one_line(command, saved, loras):
-    assert "Did you mean qwen_image?" in command.error(Path("Qwen-Imag"))
+    assert "Did you mean 'qwen_image'?" in command.error(Path("Qwen-Imag"))
     assert "is for a FluxPipeline" in command.error(Path("flux"), "--model-path", saved("sd"))
     assert "is no preset" in command.error("sd", "--model-path", saved("sd"))
     assert "takes no LoRA" in command.error("ddpm", "--lora-path", loras / lora_file(4))
@@ -217,6 +218,6 @@ def test_list_names_every_preset(command):
 
 @pytest.mark.parametrize("preset", read_presets().values(), ids=lambda preset: preset.name)
 def test_every_preset_is_a_whole_call_of_its_pipeline(preset):
-    images = [draw_sample(name, 64, 64) for name in preset.images]
-    Call(getattr(diffusers, preset.pipeline), {"image": images or None}, preset.flags).check_complete()
+    request = Request(ModelSpec(preset.model, Options(), preset=preset))
+    Arguments(getattr(diffusers, preset.pipeline), request).check_complete()
     assert preset.lora is None or preset.flags["steps"] in preset.lora.steps

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hotblocks.cli import main
-from hotblocks.cli.progress import Display
+from hotblocks.cli.progress import ProgressDisplay
 from hotblocks.cli.terminal import InertStream, inert_output
 from hotblocks.loading.configs import check_config
 
@@ -78,7 +78,7 @@ def test_any_value_in_a_config_gives_a_picture_or_one_error(run, saved, file, pl
 def test_a_failure_inside_diffusers_is_one_line_and_one_of_ours_is_not_hidden(run, saved, monkeypatch):
     assert run.run(edited(saved("ddpm"), UNET, sample_size=None)) == 2
     assert "DDPMPipeline.__call__ in diffusers failed (TypeError" in run.err.splitlines()[-1]
-    monkeypatch.setattr("hotblocks.cli.call.check_sizes", None)
+    monkeypatch.setattr("hotblocks.generation.arguments._check_sizes", None)
     with pytest.raises(TypeError):
         run.run("ddpm")
 
@@ -129,7 +129,7 @@ def test_on_a_terminal_our_bars_are_drawn_and_a_librarys_escapes_are_not(monkeyp
 
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    with inert_output(), Display().loading(f"name{ESCAPES}"):
+    with inert_output(), ProgressDisplay().loading(f"name{ESCAPES}"):
         print("\x1b]8;;https://example.com\x1b\\link", file=sys.stderr)
     assert "\x1b[?25l" in terminal.getvalue()  # rich hides the cursor
     assert "\ufffd]8;;" in terminal.getvalue()

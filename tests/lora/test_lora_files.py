@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import hotblocks
-from hotblocks.cli.lora import Lora, LoraChoice, apply_loras, parse_lora
 from hotblocks.errors import HotblocksError, HotblocksWarning
+from hotblocks.generation.lora import Lora, LoraChoice, apply_loras, parse_lora
 from hotblocks.loading import open_checkpoint
 from hotblocks.lora import files as lora_files
 from hotblocks.memory.streamed import StreamedTensor

@@ -14,8 +14,8 @@ from marks import slow
 from safetensors.torch import save_file
 
 import hotblocks
-from hotblocks.cli.lora import Lora
 from hotblocks.errors import HotblocksError, HotblocksWarning
+from hotblocks.generation.lora import Lora
 from hotblocks.loading import open_checkpoint
 from hotblocks.memory.streamed import StreamedTensor
 

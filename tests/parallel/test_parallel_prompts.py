@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotblocks import HotblocksError
-from hotblocks.cli import prompts
-from hotblocks.cli.prompt_files import PromptFiles
-from hotblocks.cli.prompts import Prompt, read_prompts
+from hotblocks.generation import prompts
+from hotblocks.generation.prompts import Prompt, PromptFiles, read_prompts
 
 # ruff: noqa: F811
 FLAGS = ["--prompts", "prompts.txt", "--height", 16, "--width", 16]

@@ -41,7 +41,7 @@ def tune(command, saved, capfd, monkeypatch):
         assert ended == status, run.err
         return json.loads(run.out, parse_constant=pytest.fail) if "--json" in flags else run.out
 
-    monkeypatch.setattr("hotblocks.cli.studio.perf_counter", lambda: len(ticks))
+    monkeypatch.setattr("hotblocks.tuning.runner.perf_counter", lambda: len(ticks))
     with nn.modules.module.register_module_forward_hook(tick) as run.hook:
         yield run
 
@@ -154,8 +154,8 @@ def test_compiling_is_not_timed(tune, store, monkeypatch):
         return clock[0]
 
     monkeypatch.setattr(library, "build", slow_build)
-    monkeypatch.setattr("hotblocks.cli.studio.perf_counter", now)
-    monkeypatch.setattr("hotblocks.cli.studio.Studio._warm", lambda *_: None)
+    monkeypatch.setattr("hotblocks.tuning.runner.perf_counter", now)
+    monkeypatch.setattr("hotblocks.tuning.runner.TrialRunner._warm", lambda *_: None)
     found = tune("ddpm", "--steps", 6, "--scheduler", "ddim", "--compile", "--backend", "eager", "--json")
     assert clock[0] > 2000
     assert {time for trial in found["trials"] for time in trial["seconds"] + trial["exact_seconds"]} == {1}

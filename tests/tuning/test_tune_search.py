@@ -11,8 +11,8 @@ from hotblocks.errors import HotblocksError
 from hotblocks.step_cache_settings import StepCacheSettings
 from hotblocks.tuning.confirming import confirm
 from hotblocks.tuning.quality import Quality, spell, squared_errors
-from hotblocks.tuning.search import Scope, Search
-from hotblocks.tuning.trials import EXACT, Made, Setting, Shot, Trial
+from hotblocks.tuning.search import SearchSpace, SettingSearch
+from hotblocks.tuning.trials import EXACT, SeededPrompt, Setting, TimedBatch, Trial
 
 STEPS, PIXELS = 50, 100_000
 
@@ -31,8 +31,8 @@ class Model:
         vars(self).update(locals())
         self.calls = []
 
-    def __call__(self, setting, shot):
-        self.calls.append((setting, shot.seed))
+    def __call__(self, setting, case):
+        self.calls.append((setting, case.seed))
         psnr, computed, rest = math.inf, 1.0, 0.0
         if setting.steps:
             computed = setting.steps / STEPS
@@ -50,15 +50,15 @@ class Model:
             psnr = 40 - 10 * math.log2(threshold / 0.25) + self.order_2 * (cache.order == 2) - loss
         seconds = (computed + rest) * (self.int8_cost if setting.quantize else 1)
         psnr = min(psnr, 50) if setting.quantize else psnr
-        return Made(picture(psnr + self.fresh * (shot.seed > 0)), seconds, computed)
+        return TimedBatch(picture(psnr + self.fresh * (case.seed > 0)), seconds, computed)
 
 
 def tune(model, bar, trials=14, **scope):
     seeds, said = count(1), []
-    search = Search(model, [Shot(None, 0)], Scope(trials, STEPS, 2, **scope), said.append)
+    search = SettingSearch(model, [SeededPrompt(None, 0)], SearchSpace(trials, STEPS, 2, **scope), said.append)
     search.explore(bar)
     searched = len(search.trials)
-    verdict = confirm(search, bar, model, lambda: [Shot(None, next(seeds)) for _ in range(2)], said.append)
+    verdict = confirm(search, bar, model, lambda: [SeededPrompt(None, next(seeds)) for _ in range(2)], said.append)
     assert searched <= trials + ("step_cache" in scope) + 3 * ("quantize" in scope)
     return search, verdict
 
@@ -75,7 +75,7 @@ def test_psnr_is_of_the_mean_error_and_survives_identical_pictures():
     assert Quality((0, 1, 255**2)).worst_psnr == 0
     assert (spell(39.99), spell(math.inf)) == ("39.9 dB", "identical")
     trial = Trial("threshold", Setting("0.1"))
-    trial.add(Shot(None, 0), Made(exact, 2, 1), Made(exact, 1, 1))
+    trial.add(SeededPrompt(None, 0), TimedBatch(exact, 2, 1), TimedBatch(exact, 1, 1))
     written = json.loads(json.dumps(trial.to_dict(), allow_nan=False))
     assert (written["psnr"], written["mse"], written["speedup"]) == (None, 0, 2)
 
@@ -127,7 +127,7 @@ def test_a_miss_steps_back_and_is_confirmed_on_other_seeds_again():
     missed, kept = verdict.confirmations
     assert missed.psnr < 40 <= kept.psnr < 42
     assert kept is verdict.chosen
-    assert not set(missed.shots) & set(kept.shots)
+    assert not set(missed.cases) & set(kept.cases)
 
 
 @pytest.mark.parametrize("model", [Model(fresh=-200), Model(skipped_cost=1.2, fewer=-40)], ids=["poor", "slow"])
@@ -152,8 +152,8 @@ def test_quantising_is_kept_only_if_it_is_faster(cost, kept):
 def test_a_lucky_timing_does_not_beat_less_work():
     model = Model()
 
-    def drifting(setting, shot):
-        made = model(setting, shot)
-        return Made(made.pixels, made.seconds / (5 if setting.step_cache == "fast" else 1), made.computed)
+    def drifting(setting, case):
+        made = model(setting, case)
+        return TimedBatch(made.pixels, made.seconds / (5 if setting.step_cache == "fast" else 1), made.computed)
 
     assert cache_of(tune(drifting, 40)[1]).threshold != "fast"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+import re
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Annotated
 
@@ -12,19 +15,21 @@ import typer
 
 from hotblocks.cli import cache
 from hotblocks.cli.bench import BenchCommand, bench
-from hotblocks.cli.crashes import refusal_by_model
 from hotblocks.cli.explain import explain
 from hotblocks.cli.export import ExportCommand, export
 from hotblocks.cli.generate import generate
-from hotblocks.cli.import_noise import without_import_noise
 from hotblocks.cli.inspect import inspect
-from hotblocks.cli.job_flags import JobCommand
+from hotblocks.cli.request_flags import RequestCommand
 from hotblocks.cli.terminal import inert, inert_output
 from hotblocks.cli.tune import TuneCommand, tune
-from hotblocks.errors import HotblocksError, is_out_of_memory
+from hotblocks.errors import HotblocksError, first_line, is_out_of_memory
 
 BAD_INPUT = 2
 INTERRUPTED = 130
+_MODEL_LIBRARIES = ("diffusers", "transformers")
+_NOISY_LOGGERS = ("torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
+# The first is addressed to torchao's authors. The second is about pickled weights, which no command reads.
+_NOISE = re.compile("is an Enum subclass and is now natively supported|Unable to import `torchao` Tensor objects")
 
 app = typer.Typer(
     add_completion=False,
@@ -32,7 +37,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=JobCommand)(generate)
+app.command(cls=RequestCommand)(generate)
 app.command(cls=TuneCommand)(tune)
 app.command(cls=BenchCommand)(bench)
 app.command(cls=ExportCommand)(export)
@@ -60,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         # What a script prints under `inspect` is its own.
-        with without_import_noise(), nullcontext() if words[:1] == ["inspect"] else inert_output():
+        with _without_import_noise(), nullcontext() if words[:1] == ["inspect"] else inert_output():
             return app(words or ["--help"], prog_name="hotblocks", standalone_mode=False) or 0
     except HotblocksError as error:
         return _fail(str(error))
@@ -74,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _fail(
                 "Out of memory. Give the weights less with --memory, or use a smaller --batch or size, or --dtype bf16."
             )
-        if message := refusal_by_model(error):
+        if message := _refusal_by_model(error):
             return _fail(message)
         raise
 
@@ -82,3 +87,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _fail(message: str) -> int:
     print("error:", inert(" ".join(message.splitlines())), file=sys.stderr)
     return BAD_INPUT
+
+
+def _refusal_by_model(error: Exception) -> str | None:
+    """One line on a failure in a model's own code, as a wrong config causes. None if ours: that needs a traceback."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "hotblocks":
+            return None
+        if package in _MODEL_LIBRARIES:
+            owner = f"{type(frame.f_locals['self']).__name__}." if "self" in frame.f_locals else ""
+            return (
+                f"{owner}{frame.f_code.co_name} in {package} failed ({first_line(error)}). "
+                "Check the values in the model's config files, and the flags."
+            )
+    return None
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not _NOISE.search(record.getMessage())
+
+
+@contextmanager
+def _without_import_noise() -> Iterator[None]:
+    """Hide what importing diffusers logs once torchao is installed, which is before a command can catch logs."""
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
+            logger.addFilter(_is_news)
+            undo.callback(logger.removeFilter, _is_news)
+        yield

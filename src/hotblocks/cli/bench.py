@@ -14,11 +14,11 @@ from typer.core import TyperCommand
 
 from hotblocks.bench.case import Case
 from hotblocks.bench.result_files import check_destination, write_results
-from hotblocks.cli import perf_run, torchbench
-from hotblocks.cli.borrowed import MODEL_NAMES, Settings, refusal
-from hotblocks.cli.input_shapes import parse_inputs
-from hotblocks.cli.option_flags import flag, with_flags, with_option_flags
+from hotblocks.cli.compat import MODEL_NAMES, Settings, perf_run, refusal, torchbench
+from hotblocks.cli.compat.input_shapes import parse_inputs
+from hotblocks.cli.flags import Revision, with_flags, with_option_flags
 from hotblocks.errors import HotblocksError
+from hotblocks.generation.request import flag
 from hotblocks.options import Options
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def bench(
         Path | None, typer.Option(metavar="DIR", help="Keep the peers' compile caches here, and reuse them.")
     ] = None,
     prompt: Annotated[str | None, typer.Option(help="For a checkpoint's pipeline.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
+    revision: Revision = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write a .csv or .json file.")] = None,
     overwrite: Annotated[bool | None, _switch("Replace the file if it exists.", "--overwrite")] = None,
     **flags: Any,
@@ -230,8 +230,8 @@ def _compare_offloading(case: Case, memory: str, settings: Settings) -> Results[
 
 @contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
-    from hotblocks.cli.progress import Display
+    from hotblocks.cli.progress import ProgressDisplay
 
-    began, display = time.monotonic(), Display()
+    began, display = time.monotonic(), ProgressDisplay()
     with display.catching_warnings(), display.catching_logs():
         yield lambda news: display.say(f"[{time.monotonic() - began:4.0f} s] {news}")

@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
 from hotblocks.byte_sizes import format_size
-from hotblocks.cli.option_flags import with_option_flags
+from hotblocks.cli.flags import AsJson, ModelPath, Revision, with_option_flags
+from hotblocks.cli.loading import working_on
 from hotblocks.compiler.software import changed_since
 from hotblocks.compiler.store import permissions
 from hotblocks.compiler.store.entry import Entry, UnsoundEntryError, Usage
 from hotblocks.compiler.store.folders import Store, size_cap, store_folder
 from hotblocks.errors import HotblocksError
+from hotblocks.generation.presets import find_preset
+from hotblocks.generation.request import ModelSpec, Request
+from hotblocks.generation.warming import warm_store
 from hotblocks.options import Options
 
 app = typer.Typer(help="List, clear or fill the store of compiled graphs.", rich_markup_mode=None)
 
-_AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
+_LONGEST_SIDE, _MOST_FRAMES = 16_384, 10_000
 # Older entries do not record their back end, but its file tells.
 _BACKEND_OF_FILE = {"graph.so": "aoti", "graph.bin": "inductor", "graph.py": "eager"}
 
 
 @app.command("list")
-def list_entries(as_json: _AsJson = False) -> None:
+def list_entries(as_json: AsJson = False) -> None:
     """Show the stored graphs, the most recently used first."""
     store, cap = Store(store_folder()), size_cap()
     _check_readable(store)
@@ -45,7 +50,7 @@ def list_entries(as_json: _AsJson = False) -> None:
 
 
 @app.command()
-def clear(as_json: _AsJson = False) -> None:
+def clear(as_json: AsJson = False) -> None:
     """Remove every stored graph. Running processes keep those that they have loaded."""
     store, removed = Store(store_folder()), {}
     _check_readable(store)
@@ -74,23 +79,28 @@ def warm(
         typer.Argument(metavar="[SIZE]...", help="512, 1024x768 (width first) or 832x480x81. Default: the model's."),
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, max=4096, help="How many to make at once. Default: 1.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
-    model_path: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of a preset's model.")] = None,
-    as_json: _AsJson = False,
+    revision: Revision = None,
+    model_path: ModelPath = None,
+    as_json: AsJson = False,
     **keywords: Any,
 ) -> None:
     """Compile all that `generate` needs for a model at these sizes, with and without guidance."""
-    from hotblocks.cli.warming import Warming, parse_picture_size
+    from hotblocks.cli.progress import ProgressDisplay
 
     options = Options.from_keywords(keywords)
     if not options.compile:
         raise HotblocksError("With --no-compile there is nothing to store. Leave it out.")
-    pictures = {size: parse_picture_size(size) for size in sizes or ()} or {"the default size": {}}
-    warming = Warming.named(model, model_path, revision, options, batch)
+    pictures = {size: _parse_picture_size(size) for size in sizes or ()} or {"the default size": {}}
+    preset = find_preset(model, model_path)
+    if preset is not None and preset.lora is not None:
+        raise HotblocksError(f"{model} adds a LoRA, which `warm` does not load. Run `hotblocks generate {model}` once.")
+    spec = ModelSpec(model if preset is None else model_path or preset.model, options, revision, preset)
     store = Store(store_folder())
     size_cap()  # a mistake in it should not wait for a download
     _check_writable(store)
-    results = warming.run(pictures)
+    request, display = Request(spec, batch=batch), ProgressDisplay()
+    with working_on(request, display):
+        results = warm_store(request, pictures, display)
     if as_json:
         rows = [{"size": pictures[size] or None, "report": report.to_dict()} for size, report in results.items()]
         print(json.dumps({"format_version": 1, "folder": str(store.root), "sizes": rows}))
@@ -101,6 +111,18 @@ def warm(
             f"At {size}: {report.compiles} compiled in {report.compile_seconds:.1f} s, "
             f"{report.cache_hits} already stored{f', {eager} left eager' if eager else ''}."
         )
+
+
+def _parse_picture_size(text: str) -> dict[str, int]:
+    if re.fullmatch(r"\d{1,6}(x\d{1,6}){0,2}", text, re.ASCII | re.IGNORECASE):
+        numbers = [int(part) for part in text.lower().split("x")]
+        size = dict(zip(("width", "height", "frames"), numbers * 2 if len(numbers) == 1 else numbers, strict=False))
+        if min(numbers) > 0 and max(numbers[:2]) <= _LONGEST_SIDE and size.get("frames", 1) <= _MOST_FRAMES:
+            return size
+    raise HotblocksError(
+        f"{text[:40]!r} is not a size. Write 512, 1024x768 (width first) or, for video, 832x480x81, "
+        f"with sides from 1 to {_LONGEST_SIDE}."
+    )
 
 
 def _check_readable(store: Store) -> None:
@@ -143,7 +165,7 @@ def _row(store: Store, entry: Entry, usage: Usage) -> dict[str, Any]:
 
 
 def _examine(entry: Entry) -> tuple[dict[str, Any], str, str | None]:
-    """What it says of itself, its state, and the reason for that."""
+    """An entry's description of itself, its state, and the reason for that state."""
     try:
         if (facts := entry.read()) is None:
             return {}, "stale", "it is in the format of another hotblocks release"

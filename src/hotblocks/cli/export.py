@@ -10,8 +10,9 @@ from typer.core import TyperCommand
 
 from hotblocks.bundles.folder import check_destination
 from hotblocks.bundles.ranges import BACKENDS, check_backend, parse_ranges
-from hotblocks.cli.presets import find_preset
+from hotblocks.cli.flags import AsJson, ModelPath, Revision
 from hotblocks.errors import HotblocksError
+from hotblocks.generation.presets import find_preset
 
 _NOT_IN_A_BUNDLE = {
     "--step-cache": "A bundle computes every step. To skip some, use `generate --step-cache` with no bundle.",
@@ -50,10 +51,10 @@ def export(
     frames: Annotated[int | None, typer.Option(min=1, max=10_000, help="A video's length, which is fixed.")] = None,
     device: Annotated[str | None, typer.Option(help="Where it will compute: auto, cpu, cuda.")] = None,
     dtype: Annotated[str | None, typer.Option(help="The weights' precision: auto, fp32, bf16 or fp16.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
-    model_path: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of a preset's model.")] = None,
+    revision: Revision = None,
+    model_path: ModelPath = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a bundle that is there.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compile a pipeline's denoiser into a folder that `generate --bundle` runs."""
     sizes: dict[str, Any] = {"batch": batch, "height": height, "width": width, "tokens": tokens}
@@ -65,10 +66,10 @@ def export(
         raise HotblocksError(f"{model} adds a LoRA, which `export` does not load. Fuse it, and export from Python.")
 
     from hotblocks import exporting
-    from hotblocks.cli.progress import Display
+    from hotblocks.cli.progress import ProgressDisplay
     from hotblocks.loading import open_checkpoint
 
-    display, flags = Display(), preset.flags if preset else {}
+    display, flags = ProgressDisplay(), preset.flags if preset else {}
     if guidance_scale is None and (static or ("batch" in ranges and not ranges["batch"].is_open)):
         guidance_scale = flags.get("guidance_scale")  # so that the batch is the one that `generate` will have
     call = {"guidance_scale": guidance_scale, "num_frames": frames or flags.get("frames")}

@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+import secrets
+import time
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotblocks.cli.job_flags import job_flags, number, read_job
-from hotblocks.cli.option_flags import with_flags_of
-from hotblocks.cli.presets import is_pipeline_folder, print_presets, read_presets
-from hotblocks.cli.ranks import Team
+from hotblocks.cli.flags import AsJson, Overwrite, number, with_flags_of
+from hotblocks.cli.loading import (
+    equivalence_lines,
+    equivalent_memory,
+    load_and_announce,
+    warn_of_idle_offload_flags,
+    working_on,
+)
+from hotblocks.cli.ranks import RankGroup
+from hotblocks.cli.request_flags import read_request, request_flags
+from hotblocks.errors import HotblocksError
+from hotblocks.generation.presets import is_pipeline_folder, read_presets
+from hotblocks.generation.prompts import Prompt, PromptFiles
+from hotblocks.generation.request import Request
 from hotblocks.tuning.settings_file import SettingsFile
 
 if TYPE_CHECKING:
-    from hotblocks.cli.job import Job
-    from hotblocks.cli.progress import Display
+    import numpy as np
+
+    from hotblocks.cli.progress import ProgressDisplay
+    from hotblocks.generation.model import LoadedModel
+    from hotblocks.generation.outputs import Destination
 
 
-@with_flags_of(job_flags)
+@with_flags_of(request_flags)
 def generate(
     config: Annotated[
         str | None,
@@ -31,61 +47,169 @@ def generate(
     output: Annotated[
         str, typer.Option("--output", "-o", "--save-path", help="A folder, or a .png or .mp4 name.")
     ] = "outputs/",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Make images or video with a diffusers pipeline, compiled.
 
     A flag that is left out takes the value in --config, or else the preset's, or else the pipeline's own default.
     """
-    model = flags["model"]
-    if model == "list" and not is_pipeline_folder(model):
-        print_presets(as_json=as_json)
+    name = flags["model"]
+    if name == "list" and not is_pipeline_folder(name):
+        _print_presets(as_json=as_json)
         return
     tuned = None if config is None else SettingsFile.read(config)
-    job, lines = read_job(flags, tuned)
-    job = replace(job, warmup=warmup, repeat=repeat)
-    team = Team.joined(job.options.get("parallel"), has_prompts=bool(lines))
-    lossy = [job.options.get(name) for name in ("step_cache", "quantize")]
-    team.check_same(job.flags, lossy, lines, warmup, repeat, dry_run)
+    request, lines = read_request(flags, tuned)
+    spec = request.model
+    ranks = RankGroup.joined(spec.options.parallel, has_prompts=bool(lines))
+    ranks.check_same(request.settings(), spec.options.step_cache, spec.options.quantize, lines, warmup, repeat, dry_run)
 
-    with team.rank_0_printing():
-        from hotblocks.cli.outputs import Destination
-        from hotblocks.cli.progress import Display
+    with ranks.rank_0_printing():
+        from hotblocks.cli.progress import ProgressDisplay
+        from hotblocks.generation.outputs import Destination
 
-        display = Display()
-        for warning in team.warnings():
+        display, destination = ProgressDisplay(), None
+        for warning in ranks.warnings():
             display.warn(warning)
-        if job.preset is None and model in read_presets():
-            display.say(f"Using the folder {model} as it is. For the preset of that name, add --model-path {model}.")
+        if spec.preset is None and name in read_presets():
+            display.say(f"Using the folder {name} as it is. For the preset of that name, add --model-path {name}.")
         if dry_run:
-            _print_plan(job, display, as_json=as_json)
+            _print_setup(request, display, as_json=as_json)
             return
-        destination, batch = None, job.flags["batch"] or 1
-        if team.writes:
-            destination = Destination.checked(output, batch, overwrite=overwrite, for_prompts=bool(lines))
-        with display.catching_warnings(), job.loaded(destination, display) as run:
-            for mismatch in tuned.mismatches(run.conditions(), job.options) if tuned else ():
+        if ranks.writes:
+            destination = Destination.checked(output, request.batch or 1, overwrite=overwrite, for_prompts=bool(lines))
+        with working_on(request, display):
+            started = time.perf_counter()
+            model = load_and_announce(request, display, destination)
+            maker = _PictureMaker(model, destination, ranks, display, warmup, repeat, time.perf_counter() - started)
+            for mismatch in tuned.mismatches(model.conditions(request), spec.given_options) if tuned else ():
                 display.warn(mismatch)
-            outcome = run.each(lines, destination, team) if lines else run.one(destination, team)
+            outcome = maker.each(request, lines) if lines else maker.one(request)
         if as_json:
             print(json.dumps({**outcome, "report": outcome["report"].to_dict()}))
         else:
             _print_outcome(outcome, repeat, display)
 
 
-def _print_plan(job: Job, display: Display, *, as_json: bool) -> None:
-    with display.catching_warnings():
-        checkpoint, plan = job.plan(display)
-    about = {"format_version": 1, "model": checkpoint.name, "preset": job.preset and job.preset.name}
+@dataclass(frozen=True)
+class _PictureMaker:
+    """Makes and writes this rank's share of the pictures. `one` and `each` return the outcome that --json prints."""
+
+    model: LoadedModel
+    destination: Destination | None  # None on a rank that writes nothing
+    ranks: RankGroup
+    display: ProgressDisplay
+    warmup: int
+    repeat: int
+    load_seconds: float
+
+    def one(self, request: Request) -> dict[str, Any]:
+        results, record, seconds = self._make(request, self._seed(request))
+        return {
+            "format_version": 1,
+            "files": [str(path) for path in self.destination.write(results, record)] if self.destination else [],
+            "settings": record,
+            "seconds": {"load": self.load_seconds, "generate": fmean(seconds[self.warmup :]), "calls": seconds},
+            **self._reports(),
+        }
+
+    def each(self, request: Request, prompts: list[Prompt]) -> dict[str, Any]:
+        """Make each prompt's pictures, which depend on neither its place in the file nor the rank that makes them."""
+        ranks, destination, arguments = self.ranks, self.destination, self.model.bind(request)
+        seed, identity, started = self._seed(request), ranks.share(self.model.identity(request))[0], time.perf_counter()
+        batch, suffix = arguments.value("batch") or 1, ".mp4" if arguments.makes_video else ".png"
+        files: dict[Prompt, PromptFiles] = {}
+        if destination:
+            files = {prompt: PromptFiles.named(prompt, identity, destination.path, batch, suffix) for prompt in prompts}
+        overwrite = destination is None or destination.overwrite
+        # Machines need not share a disk, so a prompt is done if any of them has it.
+        done = set().union(*ranks.share([] if overwrite else [p.line for p in prompts if not files[p].missing()]))
+        todo = [prompt for prompt in prompts if prompt.line not in done]
+        step = ranks.size if ranks.parallel == "data" else 1
+        for place in range(ranks.rank % step, len(todo), step):
+            prompt = todo[place]
+            self.display.say(f"Prompt {place + 1} of {len(todo)}, from line {prompt.line}.")
+            try:
+                results, record, _ = self._make(replace(request, prompt=prompt.text), (seed + prompt.repeats) % 2**64)
+            except HotblocksError as error:
+                raise HotblocksError(f"At line {prompt.line} of --prompts: {error}") from error
+            if destination:
+                destination.write_prompt(files[prompt], results, record)
+        reports = self._reports()
+        rows = [
+            {"line": p.line, "prompt": p.text, "files": list(map(str, own.paths)), "skipped": p.line in done}
+            for p, own in files.items()
+        ]
+        return {
+            "format_version": 1,
+            "files": [str(path) for own in files.values() for path in own.paths],
+            "prompts": rows,
+            "seed": seed,
+            "seconds": {"load": self.load_seconds, "generate": time.perf_counter() - started},
+            **reports,
+        }
+
+    def _seed(self, request: Request) -> int:
+        return self.ranks.share(self.model.bind(request).given.get("seed", secrets.randbelow(2**32)))[0]
+
+    def _make(self, request: Request, seed: int) -> tuple[np.ndarray, dict[str, Any], list[float]]:
+        seconds = []
+        for _ in range(self.warmup + self.repeat):
+            started = time.perf_counter()
+            results = self.model.generate(request, seed)
+            seconds.append(time.perf_counter() - started)
+        arguments, record = self.model.bind(request), self.model.record(request, seed, results.shape)
+        for name in ("height", "width", "frames", "batch"):
+            if (asked := arguments.given.get(name)) not in (None, record[name]):
+                self.display.warn(f"{arguments.name} changed --{name} {asked} to {record[name]}.")
+        return results, record, seconds
+
+    def _reports(self) -> dict[str, Any]:
+        """The plan and each rank's report. Waits for the other ranks, and passes on the warnings that only they had."""
+        from hotblocks import api
+
+        plan, report = api.plan_of(self.model.pipe), api.report(self.model.pipe)
+        memory = plan and equivalent_memory(self.model.opened.spec, plan)
+        reports = {"memory": memory, "plan": plan and plan.to_dict(), "report": report}
+        if self.ranks.size == 1:
+            return reports
+        shared = self.ranks.share([self.display.warnings, report.to_dict()])
+        for rank, (warnings, _) in enumerate(shared):
+            for warning in warnings:
+                if not any(warning in earlier for earlier, _ in shared[:rank]):
+                    self.display.warn(f"rank {rank}: {warning}" if rank else warning)
+        return {**reports, "ranks": [own for _, own in shared]}
+
+
+def _print_presets(*, as_json: bool) -> None:
+    presets = read_presets().values()
     if as_json:
-        print(json.dumps({**about, "memory": job.equivalent_memory(plan), "plan": plan.to_dict()}))
+        rows = [{"name": each.name, "model": each.model, "lora": each.lora and each.lora.repo} for each in presets]
+        print(json.dumps({"format_version": 1, "presets": rows}))
+        return
+    width = max(len(preset.name) for preset in presets)
+    for preset in presets:
+        print(f"{preset.name:{width}}  {preset.model}" + (f" + {preset.lora.repo}" if preset.lora else ""))
+
+
+def _print_setup(request: Request, display: ProgressDisplay, *, as_json: bool) -> None:
+    with working_on(request, display):
+        from hotblocks.generation.model import resolve_model
+
+        opened, setup = resolve_model(request, display)
+    warn_of_idle_offload_flags(opened, display)
+    spec, plan = request.model, setup.plan
+    assert plan is not None
+    if as_json:
+        about = {"format_version": 1, "model": opened.checkpoint.name, "preset": spec.preset and spec.preset.name}
+        memory = equivalent_memory(spec, plan)
+        print(json.dumps({**about, "memory": memory, "plan": plan.to_dict(), "notes": setup.notes}))
     else:
-        print(plan, *job.equivalence_lines(plan), sep="\n")
+        print(plan, *equivalence_lines(spec, plan), *setup.notes, sep="\n")
 
 
-def _print_outcome(outcome: dict[str, Any], repeat: int, display: Display) -> None:
+def _print_outcome(outcome: dict[str, Any], repeat: int, display: ProgressDisplay) -> None:
     print(*outcome["files"], sep="\n")
     took = f"in {outcome['seconds']['generate']:.1f} s"
     if rows := outcome.get("prompts"):

@@ -79,7 +79,7 @@ def _read_script(script: str) -> bytes:
 
 
 def _run_as_main(script: str, source: bytes) -> None:
-    """Not by runpy, which takes `__main__` away again before the script's threads and exit handlers are done."""
+    """Run the script as `__main__`. runpy would take that away before the script's threads and exit handlers end."""
     file = os.path.abspath(script)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(
@@ -91,7 +91,7 @@ def _run_as_main(script: str, source: bytes) -> None:
 
 
 def _exit_status(ending: BaseException | None) -> int:
-    """Prints what Python would."""
+    """The script's exit status. It prints what Python would of the ending."""
     if ending is None:
         return 0
     if isinstance(ending, SystemExit):

@@ -29,8 +29,8 @@ _LONGEST_WARNING = 400
 _SECONDS_BETWEEN_LINES = 10
 
 
-class Display(logging.Handler):
-    """Live bars on a terminal; in a log file, a line now and then."""
+class ProgressDisplay(logging.Handler):
+    """Shows progress and warnings: as live bars on a terminal, and in a log file as a line now and then."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class Display(logging.Handler):
 
     @contextmanager
     def catching_logs(self) -> Iterator[None]:
-        """Enter once the libraries are imported: that is when they install their own handlers."""
+        """Show the libraries' logs. Import them first, since that is when they install their own handlers."""
         with ExitStack() as undo:
             for name in ("hotblocks", "diffusers", "transformers", "huggingface_hub", "torch"):
                 logger = logging.getLogger(name)
@@ -111,7 +111,7 @@ class Display(logging.Handler):
 
     @contextmanager
     def loading(self, name: str) -> Iterator[None]:
-        """One spinner in place of a bar for every component and shard."""
+        """Show one spinner in place of a bar for every component and shard."""
         from diffusers.utils import logging as diffusers_logging
         from transformers.utils import logging as transformers_logging
 

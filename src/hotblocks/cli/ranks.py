@@ -44,15 +44,15 @@ def run_as_rank(main: Callable[[Sequence[str]], int], words: Sequence[str]) -> i
 
 
 @dataclass(frozen=True)
-class Team:
-    """The ranks that share this command's work. A process on its own is a team of one."""
+class RankGroup:
+    """The ranks that share this command's work. A process on its own is a group of one."""
 
     parallel: str | None = None
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def joined(cls, parallel: str | None, *, has_prompts: bool) -> Team:
+    def joined(cls, parallel: str | None, *, has_prompts: bool) -> RankGroup:
         if parallel == "data" and not has_prompts:
             raise HotblocksError("--parallel data shares out the lines of a file. Add --prompts FILE.")
         if has_prompts and parallel is None and _is_under_torchrun():
@@ -88,7 +88,7 @@ class Team:
 
     @contextmanager
     def rank_0_printing(self) -> Iterator[None]:
-        """The libraries keep the stream that they find at import, so it stays open."""
+        """Mute all ranks but 0. The muted stream stays open, since libraries keep the one that they find at import."""
         muted = open(os.devnull, "w", encoding="utf-8") if self.rank else None  # noqa: SIM115
         terminal = _TERMINAL.get(sys.stderr) if self.size > 1 else sys.stderr
         with redirect_stderr(muted or terminal), redirect_stdout(muted or sys.stdout):

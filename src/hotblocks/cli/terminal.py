@@ -38,13 +38,13 @@ class InertStream:
 
 
 def unfiltered(stream: Any) -> Any:
-    """For whoever draws with escapes of their own."""
+    """The stream under an `InertStream`, for code that draws with escapes of its own."""
     return stream.stream if isinstance(stream, InertStream) else stream
 
 
 @contextmanager
 def inert_output() -> Iterator[None]:
-    """Libraries that are imported within it log through it too."""
+    """Filter stdout and stderr. Libraries that are imported meanwhile log through the filter too."""
     with (
         redirect_stdout(sys.stdout and InertStream(sys.stdout)),
         redirect_stderr(sys.stderr and InertStream(sys.stderr)),

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import replace
-from importlib.metadata import version
 from itertools import count
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotblocks.cli.job_flags import JobCommand, job_flags, number, read_job
-from hotblocks.cli.option_flags import flag, with_flags_of
+from hotblocks.cli.flags import AsJson, Overwrite, number, with_flags_of
+from hotblocks.cli.loading import load_and_announce, working_on
+from hotblocks.cli.request_flags import RequestCommand, read_request, request_flags
 from hotblocks.errors import HotblocksError
-from hotblocks.options import Options
+from hotblocks.generation.request import Request, flag
 from hotblocks.tuning.figures import check_matplotlib
 from hotblocks.tuning.settings_file import SettingsFile
 
 if TYPE_CHECKING:
-    from hotblocks.cli.job import Job
-    from hotblocks.cli.progress import Display
-    from hotblocks.cli.studio import Studio
+    from hotblocks.cli.progress import ProgressDisplay
+    from hotblocks.generation.arguments import Arguments
     from hotblocks.tuning.outcome import Outcome
-    from hotblocks.tuning.trials import Setting, Shot
+    from hotblocks.tuning.runner import TrialRunner
+    from hotblocks.tuning.trials import SeededPrompt
 
-_LOSSY = ("step_cache", "quantize")
 _MOST_PROMPTS = 100
 _LEAST_PICTURES = 4
 _USUAL_SHARE = 0.5  # of the exact run's time, for a trial
@@ -41,8 +39,8 @@ _HELP = {
 }
 
 
-class TuneCommand(JobCommand):
-    """Some of the flags of `generate` mean a little else here."""
+class TuneCommand(RequestCommand):
+    """Hides or rewords those flags of `generate` that mean something else here."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,7 +51,7 @@ class TuneCommand(JobCommand):
                 parameter.help = _HELP[parameter.name]  # type: ignore[attr-defined]
 
 
-@with_flags_of(job_flags)
+@with_flags_of(request_flags)
 def tune(
     min_psnr: Annotated[float, number(1, 100, "The quality to keep, in dB against the exact pictures.")] = 35.0,
     trials: Annotated[int, number(6, 100, "The most settings to try before confirming.")] = 14,
@@ -66,8 +64,8 @@ def tune(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FOLDER", help="For the settings, the plot and the contact sheet.")
     ] = "tuned/",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Find the fastest settings that keep a quality, for `generate --config`.
@@ -75,29 +73,32 @@ def tune(
     It compares the step cache, a fixed interval and fewer steps with the exact pictures, on your prompts and this
     machine. Then it confirms the best on seeds that it did not search on.
     """
-    from hotblocks.cli.progress import Display
-    from hotblocks.cli.studio import Studio
+    from hotblocks.cli.progress import ProgressDisplay
     from hotblocks.tuning.outcome import checked_folder
-    from hotblocks.tuning.trials import Setting
 
     for name in _NO_USE:
         if flags[name] is not None:
             raise HotblocksError(f"tune has no use for {flag(name)}: {_NO_USE[name]}.")
-    job, lines = read_job(flags)
+    request, lines = read_request(flags)
     prompts = list(dict.fromkeys(line.text for line in lines))
     if len(prompts) > _MOST_PROMPTS:
         raise HotblocksError(f"Every trial would make all {len(prompts):,} of --prompts. Give a few typical ones.")
     folder = checked_folder(output, overwrite=overwrite)
     check_matplotlib()
 
-    display, asked = Display(), Setting(*map(job.options.get, _LOSSY))
-    if asked.quantize:
-        _check_can_quantize(job)
-    job = replace(job, options={name: value for name, value in job.options.items() if name not in _LOSSY})
-    with display.catching_warnings():
-        with Studio(job, display) as studio:
-            shots = _Shots(job, studio, prompts, search_seeds, confirm_seeds)
-            outcome = _tune(job, studio, shots, asked, min_psnr, trials, display)
+    display = ProgressDisplay()
+    with working_on(request, display):
+        from hotblocks.tuning.runner import TrialRunner
+
+        if request.model.options.quantize:
+            from hotblocks.setup.resolve import placement_for_loading
+
+            # Quantised trials come last, too late to learn that torchao is missing or the device lacks the format.
+            placement_for_loading(request.model.options, has_vae=True)
+        runner = TrialRunner(request, lambda each: load_and_announce(each, display))
+        cases = _CaseSource(runner.arguments, request.seed or 0, prompts, search_seeds, confirm_seeds)
+        outcome = _tune(request, runner, cases, min_psnr, trials, display)
+        del runner  # Drawing the figures does not need the model's memory.
         files = outcome.write(folder, overwrite=overwrite)
     if as_json:
         print(json.dumps({**outcome.to_dict(), "files": list(map(str, files))}))
@@ -105,59 +106,56 @@ def tune(
         print(outcome, *files, sep="\n")
 
 
-def _check_can_quantize(job: Job) -> None:
-    """Its trials come last, which is too late to learn that torchao is missing or the device lacks the format."""
-    from hotblocks import quantize
-    from hotblocks.setup.placement import choose_device
+class _CaseSource:
+    """Hands out the prompts to measure on, each time with a seed that has not been used."""
 
-    quantize.check_options(Options.from_keywords(job.options), choose_device(job.options.get("device", "auto")))
-
-
-class _Shots:
-    """Calls of the pipeline, each with a seed that no other has."""
-
-    def __init__(self, job: Job, studio: Studio, prompts: list[str], search: int | None, confirm: int | None) -> None:
-        call = studio.run.call
-        if "seed" not in call.parameter_of:
-            raise HotblocksError(f"{call.name} takes no seed, so its pictures cannot be compared. Tune another model.")
-        self._prompts: list[str | None] = [*prompts] or [call.given.get("prompt")]
-        self._seeds = count(job.flags["seed"] or 0)
-        self._search = search or math.ceil(_LEAST_PICTURES / len(self._prompts) / (call.value("batch") or 1))
+    def __init__(
+        self, arguments: Arguments, seed: int, prompts: list[str], search: int | None, confirm: int | None
+    ) -> None:
+        if "seed" not in arguments.parameter_of:
+            raise HotblocksError(
+                f"{arguments.name} takes no seed, so its pictures cannot be compared. Tune another model."
+            )
+        self._prompts: list[str | None] = [*prompts] or [arguments.given.get("prompt")]
+        self._seeds = count(seed)
+        self._search = search or math.ceil(_LEAST_PICTURES / len(self._prompts) / (arguments.value("batch") or 1))
         self._confirm = confirm or max(self._search, math.ceil(2 / len(self._prompts)))
         self.confirming_calls = self._confirm * len(self._prompts)
         self.for_search = self._draw(self._search)
 
-    def fresh(self) -> list[Shot]:
+    def fresh(self) -> list[SeededPrompt]:
         return self._draw(self._confirm)
 
-    def _draw(self, seeds: int) -> list[Shot]:
-        from hotblocks.tuning.trials import Shot
+    def _draw(self, seeds: int) -> list[SeededPrompt]:
+        from hotblocks.tuning.trials import SeededPrompt
 
-        return [Shot(prompt, next(self._seeds) % 2**64) for _ in range(seeds) for prompt in self._prompts]
+        return [SeededPrompt(prompt, next(self._seeds) % 2**64) for _ in range(seeds) for prompt in self._prompts]
 
 
 def _tune(
-    job: Job, studio: Studio, shots: _Shots, asked: Setting, bar: float, trials: int, display: Display
+    request: Request, runner: TrialRunner, cases: _CaseSource, bar: float, trials: int, display: ProgressDisplay
 ) -> Outcome:
     from hotblocks import api
+    from hotblocks.generation.model import package_versions
     from hotblocks.tuning.confirming import confirm
     from hotblocks.tuning.outcome import Outcome
-    from hotblocks.tuning.search import QUANTISED_TRIALS, Scope, Search
+    from hotblocks.tuning.search import QUANTISED_TRIALS, SearchSpace, SettingSearch
     from hotblocks.tuning.trials import EXACT, Setting
 
-    scope = Scope(trials, studio.steps, studio.least_steps(), asked.step_cache, asked.quantize, studio.has_unet())
-    most, calls = trials + bool(asked.step_cache) + QUANTISED_TRIALS * bool(asked.quantize), len(shots.for_search)
+    asked = Setting(*map(request.model.given_options.get, ("step_cache", "quantize")))
+    scope = SearchSpace(trials, runner.steps, runner.least_steps(), asked.step_cache, asked.quantize, runner.has_unet())
+    most, calls = trials + bool(asked.step_cache) + QUANTISED_TRIALS * bool(asked.quantize), len(cases.for_search)
     display.say(
         f"Making the exact pictures, then up to {most} trials, each in {calls} call{'s' * (calls > 1)}. "
-        f"Confirming takes {shots.confirming_calls} more, both exact and tuned."
+        f"Confirming takes {cases.confirming_calls} more, both exact and tuned."
     )
-    search = Search(studio.make, shots.for_search, scope, display.say)
-    first = search.exact[shots.for_search[0]]
+    search = SettingSearch(runner.make, cases.for_search, scope, display.say)
+    first = search.exact[cases.for_search[0]]
     seconds = sum(made.seconds for made in search.exact.values()) / calls
-    to_come = seconds * (_USUAL_SHARE * most * calls + (1 + _USUAL_SHARE) * shots.confirming_calls)
+    to_come = seconds * (_USUAL_SHARE * most * calls + (1 + _USUAL_SHARE) * cases.confirming_calls)
     display.say(f"An exact call takes {seconds:.1f} s, so expect about {_duration(to_come)}, apart from compiling.")
 
-    shape, conditions = first.pixels.shape, studio.run.conditions()
+    shape, conditions = first.pixels.shape, runner.model.conditions(request)
     sizes = {"height": shape[-3], "width": shape[-2], "frames": shape[1] if len(shape) == 5 else None}
     defaults = {name: size for name, size in sizes.items() if size and conditions[name] is None}
     tuned_for = {
@@ -165,15 +163,17 @@ def _tune(
         **defaults,
         "default_sizes": list(defaults),
         "batch": shape[0],
-        "device": api.report(studio.run.pipe).device,
-        "versions": {package: version(package) for package in ("hotblocks", "diffusers", "torch")},
+        "device": api.report(runner.model.pipe).device,
+        "versions": package_versions(),
     }
     search.explore(bar)
     given = [trial for trial in search.trials if trial.setting == Setting(asked.step_cache)]
-    verdict = confirm(search, bar, studio.make, shots.fresh, display.say, beside=given)
+    verdict = confirm(search, bar, runner.make, cases.fresh, display.say, beside=given)
     chosen = verdict.chosen.setting if verdict.chosen else EXACT
-    settings = SettingsFile(chosen.steps or studio.steps, job.scheduler, chosen.step_cache, chosen.quantize, tuned_for)
-    return Outcome(bar, settings, shots.for_search, search.trials, verdict)
+    settings = SettingsFile(
+        chosen.steps or runner.steps, request.model.scheduler, chosen.step_cache, chosen.quantize, tuned_for
+    )
+    return Outcome(bar, settings, cases.for_search, search.trials, verdict)
 
 
 def _duration(seconds: float) -> str:

@@ -1,1 +1,1 @@
-"""`hotblocks tune`: the search for lossy settings, and its files. Nothing here imports torch."""
+"""`hotblocks tune`: the search for lossy settings, and its files. Only the runner imports torch."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hotblocks.errors import HotblocksError
-from hotblocks.tuning.search import Search
-from hotblocks.tuning.trials import EXACT, Make, Shot, Trial
+from hotblocks.tuning.search import SettingSearch
+from hotblocks.tuning.trials import EXACT, Make, SeededPrompt, Trial
 
 MOST_ATTEMPTS = 3
 _LEAST_SPEEDUP = 1.05  # Less may be noise, and is not worth a loss.
@@ -17,21 +17,23 @@ _STEP_BACK_FROM_FAILURE = 3  # in dB
 
 
 @dataclass
-class Verdict:
+class Confirmation:
+    """The trials on fresh seeds, and the fastest of them that kept the quality."""
+
     chosen: Trial | None = None  # as measured on fresh seeds
     confirmations: list[Trial] = field(default_factory=list)
 
 
 def confirm(
-    search: Search,
+    search: SettingSearch,
     bar: float,
     make: Make,
-    fresh_shots: Callable[[], list[Shot]],
+    fresh_cases: Callable[[], list[SeededPrompt]],
     say: Callable[[str], None],
     beside: Sequence[Trial] = (),
-) -> Verdict:
-    """`beside` are measured along with the first candidate, for comparison."""
-    verdict, search_bar = Verdict(), bar
+) -> Confirmation:
+    """Measure the search's best on fresh seeds. The trials in `beside` are measured along with it, to compare."""
+    verdict, search_bar = Confirmation(), bar
     not_faster: set[tuple[str | None, bool]] = set()  # kinds whose best gained nothing
     for attempt in range(MOST_ATTEMPTS):
         candidate = search.best(search_bar, lambda trial: _kind(trial) not in not_faster)
@@ -39,7 +41,7 @@ def confirm(
             break
         say(f"Confirming {candidate.setting} on fresh seeds, in turns with the exact run.")
         others = [trial for trial in beside if attempt == 0 and trial is not candidate and not trial.failure]
-        checks = _side_by_side(make, [candidate, *others], fresh_shots())
+        checks = _side_by_side(make, [candidate, *others], fresh_cases())
         verdict.confirmations += checks
         for check in checks:
             say(f"On fresh seeds, {check.setting}: {check.summary()}")
@@ -65,20 +67,20 @@ def _kind(trial: Trial) -> tuple[str | None, bool]:
     return trial.setting.quantize, trial.setting.step_cache is None
 
 
-def _side_by_side(make: Make, trials: list[Trial], shots: list[Shot]) -> list[Trial]:
-    """The order is reversed at each shot, which cancels a steady drift in the machine's speed."""
+def _side_by_side(make: Make, trials: list[Trial], cases: list[SeededPrompt]) -> list[Trial]:
+    """Measure trials in turns with the exact run. The order alternates, which cancels a drift in speed."""
     checks = [Trial(trial.series, trial.setting) for trial in trials]
-    for turn, shot in enumerate(shots):
+    for turn, case in enumerate(cases):
         if not (sound := {check.setting: check for check in checks if not check.failure}):
             break
         made = {}
         for setting in [EXACT, *sound][:: -1 if turn % 2 else 1]:
             try:
-                made[setting] = make(setting, shot)
+                made[setting] = make(setting, case)
             except HotblocksError as error:
                 if setting == EXACT:
                     raise
                 sound.pop(setting).failure = str(error)
         for setting, check in sound.items():
-            check.add(shot, made[EXACT], made[setting], keep_worst=True)
+            check.add(case, made[EXACT], made[setting], keep_worst=True)
     return checks

@@ -1,4 +1,4 @@
-"""The contact sheet: what the decibels look like."""
+"""The contact sheet: each trial's pictures under the exact ones."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from hotblocks.tuning.confirming import Verdict
+from hotblocks.tuning.confirming import Confirmation
 from hotblocks.tuning.figures import DPI, PLAIN, save, shortened
 from hotblocks.tuning.quality import decibels, spell
 from hotblocks.tuning.trials import Sample, Trial
@@ -28,7 +28,7 @@ class _Row:
     cells: list[tuple[np.ndarray, str]]
 
 
-def draw_contact_sheet(path: Path, title: str, trials: list[Trial], verdict: Verdict) -> None:
+def draw_contact_sheet(path: Path, title: str, trials: list[Trial], verdict: Confirmation) -> None:
     rows = [*_chosen_rows(verdict.chosen), *_search_rows(trials)]
     width, height = _cell_size(rows[0].cells[0][0]) if rows else (0, 0)
     columns = max((len(row.cells) for row in rows), default=0)
@@ -70,7 +70,7 @@ def _search_rows(trials: list[Trial]) -> list[_Row]:
 
 
 def _exact_row(label: str, samples: list[Sample]) -> _Row:
-    captions = [f"seed {each.shot.seed}, no. {each.index}\n{each.shot.prompt or ''}".strip() for each in samples]
+    captions = [f"seed {each.case.seed}, no. {each.index}\n{each.case.prompt or ''}".strip() for each in samples]
     return _Row(label, [(each.exact, caption) for each, caption in zip(samples, captions, strict=True)])
 
 
@@ -93,6 +93,6 @@ def _resized(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
 
 
 def _wrapped(line: str) -> list[str]:
-    """A setting may break after a comma, but gains no space there: it may be typed as shown."""
+    """A label's lines. A setting may break after a comma, but gains no space there, so it can be typed as shown."""
     parts = textwrap.wrap(line.replace(",", ", "), 34, break_on_hyphens=False)
     return [part.replace(", ", ",") for part in parts]

@@ -12,10 +12,10 @@ from typing import Any
 from hotblocks.errors import HotblocksError
 from hotblocks.files import atomic_path, check_writable
 from hotblocks.tuning import settings_file
-from hotblocks.tuning.confirming import Verdict
+from hotblocks.tuning.confirming import Confirmation
 from hotblocks.tuning.quality import spell
 from hotblocks.tuning.settings_file import SettingsFile
-from hotblocks.tuning.trials import Shot, Trial
+from hotblocks.tuning.trials import SeededPrompt, Trial
 
 FILES = {"settings": settings_file.NAME, "trials": "trials.json", "plot": "plot.png", "sheet": "contact-sheet.png"}
 
@@ -33,9 +33,9 @@ def checked_folder(output: str, *, overwrite: bool) -> Path:
 class Outcome:
     bar: float
     settings: SettingsFile
-    shots: list[Shot]  # of the search
+    cases: list[SeededPrompt]  # of the search
     trials: list[Trial]
-    verdict: Verdict
+    verdict: Confirmation
 
     def to_dict(self) -> dict[str, Any]:
         chosen = self.verdict.chosen
@@ -43,13 +43,13 @@ class Outcome:
             **self.settings.to_dict(),
             "min_psnr": self.bar,
             "chosen": chosen and chosen.to_dict(),
-            "searched_on": [asdict(shot) for shot in self.shots],
+            "searched_on": [asdict(case) for case in self.cases],
             "trials": [trial.to_dict() for trial in self.trials],
             "confirmations": [check.to_dict() for check in self.verdict.confirmations],
         }
 
     def write(self, folder: Path, *, overwrite: bool) -> list[Path]:
-        """None appears until all are ready, so that an old plot is not left beside new settings."""
+        """Write the files. None appears until all are ready, so that an old plot is not left beside new settings."""
         from hotblocks.tuning.contact_sheet import draw_contact_sheet
         from hotblocks.tuning.plot import draw_plot
 

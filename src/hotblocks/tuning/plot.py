@@ -11,7 +11,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from hotblocks.step_cache_settings import StepCacheSettings
-from hotblocks.tuning.confirming import Verdict
+from hotblocks.tuning.confirming import Confirmation
 from hotblocks.tuning.figures import PLAIN, save, shortened
 from hotblocks.tuning.trials import FEWER_STEPS, GIVEN, INTERVAL, PRESET, QUANTISED, THRESHOLD, Trial
 
@@ -32,8 +32,8 @@ _VARIANT_LOOKS: tuple[dict[str, Any], ...] = (
 _ABOVE_THE_REST = 5  # in dB: where identical pictures are drawn
 
 
-def draw_plot(path: Path, title: str, bar: float, trials: list[Trial], verdict: Verdict) -> None:
-    """The second panel counts steps, so the machine's drift is not in it."""
+def draw_plot(path: Path, title: str, bar: float, trials: list[Trial], verdict: Confirmation) -> None:
+    """Draw quality against measured speed, and against steps computed, which the machine's drift cannot move."""
     trials = [trial for trial in trials if not trial.failure]
     checks = [check for check in verdict.confirmations if not check.failure]
     values = [trial.psnr for trial in trials + checks]
@@ -87,7 +87,7 @@ def _annotate(axes: Any, text: str, point: tuple[float, float], colour: str, *, 
 
 
 def _variant(trial: Trial) -> str:
-    """What sets its curve apart from that of other thresholds."""
+    """The part of a label that tells a trial's curve from the other curves of thresholds."""
     cache = StepCacheSettings.parse(trial.setting.step_cache or 0)
     return f", order={cache.order}" + ("" if cache.last_blocks is None else f", last_blocks={cache.last_blocks}")
 

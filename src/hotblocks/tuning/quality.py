@@ -15,7 +15,7 @@ class Quality:
 
     @property
     def psnr(self) -> float:
-        """Of the mean error. A mean of decibels would hide a bad picture, and be infinite for one identical one."""
+        """The PSNR of the mean error. A mean of decibels would hide a bad picture, and can be infinite."""
         return decibels(fmean(self.errors))
 
     @property
@@ -24,7 +24,7 @@ class Quality:
 
 
 def squared_errors(exact: np.ndarray, other: np.ndarray) -> list[float]:
-    """For each of a batch of uint8 images or videos."""
+    """The mean squared error of each of a batch of uint8 images or videos."""
     pairs = zip(exact, other, strict=True)
     return [float(np.square(np.subtract(a, b, dtype=np.int32)).mean(dtype=np.float64)) for a, b in pairs]
 
@@ -34,5 +34,5 @@ def decibels(error: float) -> float:
 
 
 def spell(psnr: float) -> str:
-    """Rounded down, so that a miss never reads as the bar itself."""
+    """A PSNR as text, rounded down so that a miss never reads as the bar itself."""
     return "identical" if psnr == math.inf else f"{math.floor(psnr * 10) / 10:.1f} dB"

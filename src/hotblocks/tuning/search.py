@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hotblocks.errors import HotblocksError
+from hotblocks.generation.warming import ANY_CHANGE
 from hotblocks.step_cache_settings import PRESETS, StepCacheSettings
 from hotblocks.tuning.trials import (
-    ANY_CHANGE,
     EXACT,
     FEWER_STEPS,
     GIVEN,
@@ -19,8 +19,8 @@ from hotblocks.tuning.trials import (
     QUANTISED,
     THRESHOLD,
     Make,
+    SeededPrompt,
     Setting,
-    Shot,
     Trial,
 )
 
@@ -34,7 +34,9 @@ _WORTH_OF_OUTER_LAYERS = 2  # in dB. Leaving them out gains about a quarter in s
 
 
 @dataclass(frozen=True)
-class Scope:
+class SearchSpace:
+    """The settings that a search may try, and how many trials it has."""
+
     trials: int
     steps: int | None  # of the exact run, if the pipeline takes a number
     least_steps: int | None  # None if fewer are not to be tried
@@ -43,10 +45,14 @@ class Scope:
     is_unet: bool = False
 
 
-class Search:
-    def __init__(self, make: Make, shots: Sequence[Shot], scope: Scope, say: Callable[[str], None]) -> None:
+class SettingSearch:
+    """Runs trials against the exact pictures, and keeps them. `bar` is always the least PSNR to keep, in dB."""
+
+    def __init__(
+        self, make: Make, cases: Sequence[SeededPrompt], scope: SearchSpace, say: Callable[[str], None]
+    ) -> None:
         self._make, self._scope, self._say = make, scope, say
-        self.exact = {shot: make(EXACT, shot) for shot in shots}
+        self.exact = {case: make(EXACT, case) for case in cases}
         self.trials: list[Trial] = []
         self._base = StepCacheSettings.parse(scope.step_cache or _FIRST_THRESHOLD)
         self._open = [(name, value, loss) for name, value, loss in _variations(scope) if name not in self._base.given()]
@@ -71,7 +77,7 @@ class Search:
             self.refine(bar, QUANTISED_TRIALS - 1, scope.quantize)
 
     def refine(self, bar: float, count: int, quantize: str | None = None) -> None:
-        """Up to `count` more thresholds."""
+        """Try up to `count` more thresholds near the bar."""
         passing = [value for value, trial in self._tried_thresholds(None).items() if trial.psnr >= bar]
         tried, first = self._tried_thresholds(quantize), max(passing, default=_FIRST_THRESHOLD)
         for _ in range(count):
@@ -81,7 +87,7 @@ class Search:
             self._try_threshold(float(f"{guess:.3g}"), quantize)
 
     def best(self, bar: float, allowed: Callable[[Trial], bool] = lambda _: True) -> Trial | None:
-        """Timings drift, so they decide only between trials of which neither plainly does less work."""
+        """The fastest trial that passes. Timings drift, so they decide only where neither plainly does less work."""
         passing = [trial for trial in self.trials if trial.psnr >= bar and allowed(trial)]
         passing = [trial for trial in passing if trial.computed < 1 or trial.setting.quantize]
         is_unet = self._scope.is_unet
@@ -93,8 +99,8 @@ class Search:
             return earlier
         trial = Trial(series, setting)
         try:
-            for shot, exact in self.exact.items():
-                trial.add(shot, exact, self._make(setting, shot))
+            for case, exact in self.exact.items():
+                trial.add(case, exact, self._make(setting, case))
         except HotblocksError as error:  # A bold setting may give NaNs, and a scheduler may need more steps.
             trial.failure = str(error)
         self.trials.append(trial)
@@ -113,7 +119,7 @@ class Search:
         return trial
 
     def _consider(self, bar: float, name: str, value: Any, loss: float) -> None:
-        """At one threshold both skip much the same steps, so their pictures tell whether the change is worth it."""
+        """Try a change at a threshold already tried, and keep it unless it costs `loss` dB or more."""
         tried, before = self._tried_thresholds(None), self._base
         threshold = min(tried, key=lambda each: (abs(tried[each].psnr - bar), -each))
         self._base = replace(before, **{name: value})
@@ -121,7 +127,7 @@ class Search:
             self._base = before
 
     def _try_baselines(self, bar: float, count: int) -> None:
-        """Each starts at the work of the best trial so far, and moves towards the bar, so that both compare."""
+        """Try fixed intervals and fewer steps, starting at the work of the best trial and moving towards the bar."""
         best, scope = self.best(bar), self._scope
         first = 1 / best.computed if best else 2
         intervals = range(2, max(scope.steps or 10, 2) + 1)
@@ -144,13 +150,13 @@ class Search:
             tried[nearest] = self._try(series, choices[nearest])
 
 
-def _variations(scope: Scope) -> list[tuple[str, int, float]]:
+def _variations(scope: SearchSpace) -> list[tuple[str, int, float]]:
     """Settings beside the threshold, each with a value to try and the decibels that it may cost."""
     return [*([("last_blocks", 0, _WORTH_OF_OUTER_LAYERS)] if scope.is_unet else []), ("order", 2, 0)]
 
 
 def _bracket(tried: dict[float, Trial], bar: float) -> tuple[float | None, float | None]:
-    """The boldest that passed, and the next bolder, which missed."""
+    """The boldest value that passed, and the next bolder one, which missed."""
     passes = max((value for value, trial in tried.items() if trial.psnr >= bar), default=None)
     return passes, min((value for value in tried if value > (passes or 0)), default=None)
 
@@ -170,7 +176,7 @@ def _next_boldness(tried: dict[float, Trial], bar: float, first: float) -> float
 
 
 def _beats(one: Trial, other: Trial, is_unet: bool) -> bool:
-    """Whether it computes fewer steps out of no more, or as many for a closer picture."""
+    """Whether `one` computes fewer steps than `other`, or as many for a closer picture, on no longer a schedule."""
     steps, others_steps = (trial.setting.steps or math.inf for trial in (one, other))
     if one.setting.quantize != other.setting.quantize or steps > others_steps:
         return False

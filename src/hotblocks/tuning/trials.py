@@ -1,27 +1,25 @@
-"""What is tried, and what is measured of it."""
+"""A trial: one lossy setting, and its speed and quality against the exact pictures."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from hotblocks.step_cache_settings import StepCacheSettings
 from hotblocks.tuning.quality import Quality, spell, squared_errors
 
 THRESHOLD, PRESET, GIVEN = "threshold", "preset", "given"
 INTERVAL, FEWER_STEPS, QUANTISED = "interval", "fewer steps", "quantised"
-ANY_CHANGE = 1e6  # as a threshold
 MOST_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Setting:
-    """With nothing set, it is exact."""
+    """The lossy settings of one trial. With none set, the run is exact."""
 
     step_cache: str | None = None
     quantize: str | None = None
@@ -36,28 +34,30 @@ EXACT = Setting()
 
 
 @dataclass(frozen=True)
-class Shot:
-    """One call of the pipeline, which makes a batch."""
+class SeededPrompt:
+    """The prompt and the seed of one call of the pipeline."""
 
     prompt: str | None
     seed: int
 
 
 @dataclass(frozen=True)
-class Made:
+class TimedBatch:
+    """What one call of the pipeline made, and what it cost."""
+
     pixels: np.ndarray  # uint8: a batch of images or videos
     seconds: float
     computed: float  # calls of the denoiser that ran in full, as a share of the exact run's
 
 
-Make = Callable[[Setting, Shot], Made]
+Make = Callable[[Setting, SeededPrompt], TimedBatch]
 
 
 @dataclass(frozen=True)
 class Sample:
     """A picture that is kept for the contact sheet."""
 
-    shot: Shot
+    case: SeededPrompt
     index: int
     error: float
     exact: np.ndarray
@@ -66,9 +66,11 @@ class Sample:
 
 @dataclass
 class Trial:
+    """What was measured of one setting, over several calls."""
+
     series: str
     setting: Setting
-    shots: list[Shot] = field(default_factory=list)
+    cases: list[SeededPrompt] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     exact_seconds: list[float] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
@@ -76,15 +78,15 @@ class Trial:
     samples: list[Sample] = field(default_factory=list)
     failure: str | None = None
 
-    def add(self, shot: Shot, exact: Made, made: Made, *, keep_worst: bool = False) -> None:
+    def add(self, case: SeededPrompt, exact: TimedBatch, made: TimedBatch, *, keep_worst: bool = False) -> None:
         errors = squared_errors(exact.pixels, made.pixels)
-        self.shots.append(shot)
+        self.cases.append(case)
         self.seconds.append(made.seconds)
         self.exact_seconds.append(exact.seconds)
         self.shares.append(made.computed)
         self.errors += errors
         self.samples += [
-            Sample(shot, index, error, _still(exact.pixels[index]), _still(made.pixels[index]))
+            Sample(case, index, error, _still(exact.pixels[index]), _still(made.pixels[index]))
             for index, error in enumerate(errors)
         ]
         if keep_worst:
@@ -125,15 +127,10 @@ class Trial:
             "mse": fmean(self.errors),
             "pictures": len(self.errors),
             "computed": self.computed,
-            "seeds": [shot.seed for shot in self.shots],
+            "seeds": [case.seed for case in self.cases],
             "seconds": self.seconds,
             "exact_seconds": self.exact_seconds,
         }
-
-
-def skipping_at_once(settings: StepCacheSettings) -> StepCacheSettings:
-    """So that a call of a few steps needs every graph that a real one does."""
-    return replace(settings, threshold=ANY_CHANGE, warmup_steps=1, max_in_a_row=None, max_skipped=None)
 
 
 def _still(picture: np.ndarray) -> np.ndarray:
@@ -142,5 +139,5 @@ def _still(picture: np.ndarray) -> np.ndarray:
 
 
 def _finite(psnr: float) -> float | None:
-    """JSON has no infinity."""
+    """The PSNR for JSON, which has no infinity."""
     return psnr if math.isfinite(psnr) else None

@@ -1,4 +1,4 @@
-"""`--inputs "(2, 4, 64, 64)@fp16;(2);(2, 1, 768)"`."""
+"""Parses `bench --inputs`, in perf_run's notation: `(2, 4, 64, 64)@fp16;(2);(2, 1, 768)`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turning the flags of `generate` into one call of a pipeline, and its result into pixels."""
+"""Turning a request into the arguments that a pipeline takes, and the pipeline's result into pixels."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hotblocks.cli.option_flags import flag as _flag
-from hotblocks.cli.sizes import check_sizes, default_side, size_like
 from hotblocks.errors import HotblocksError, first_line
+from hotblocks.generation.request import Request
+from hotblocks.generation.request import flag as _flag
+from hotblocks.memory.activations import Picture
 
 # For each flag, the names that pipelines give it.
 _PARAMETERS = {
@@ -42,15 +43,17 @@ _NEEDS_IMAGE = re.compile("Edit|Img2Img|ImageTo|Image2|Inpaint|Fill|Upscale|Pix2
 _TAKES_ONE_IMAGE = re.compile("EditPipeline|Kontext|Img2Img|ImageTo|Image2|Upscale|Pix2Pix|Variation")
 
 
-class Call:
-    """One call, checked first against the pipeline's class, which needs no weights, then against the pipeline."""
+class Arguments:
+    """A request's settings, matched to the parameters of a pipeline class.
 
-    def __init__(
-        self, pipeline_class: Any, flags: dict[str, Any], preset_flags: dict[str, Any], *, follows_image: bool = False
-    ) -> None:
+    They are checked first against the class, which needs no weights, and then by `fit_to` against the pipeline.
+    """
+
+    def __init__(self, pipeline_class: Any, request: Request, *, follows_image: bool = False) -> None:
         """With `follows_image`, the size defaults to the input image's, where many pipelines would make a square."""
         self.name = pipeline_class.__name__
-        self.typed = {name: value for name, value in flags.items() if value is not None}
+        self.typed = request.settings() | request.read_inputs()
+        preset_flags = request.model.preset.flags if request.model.preset else {}
         inputs = self.typed.get("image") or self.typed.get("control_image")
         self.image_size: tuple[int, int] | None = inputs[0].size if inputs and follows_image else None
         if self.image_size:
@@ -70,7 +73,7 @@ class Call:
             and "image" in self.parameter_of
         ):
             self.parameter_of["control_image"] = self.parameter_of.pop("image")
-        # Its image-to-image pipelines take their size from the image, so the image is resized for them.
+        # Stable Diffusion's image-to-image pipelines take their size from the image, so the image is resized for them.
         self.resizes = "strength" in self.accepted and "image" in self.given and "height" not in self.accepted
         self.makes_video = "frames" in self.parameter_of
         self._check_flags()
@@ -89,6 +92,7 @@ class Call:
             raise HotblocksError(f"{self.name} cannot use {' or '.join(unusable)}. It takes {listed}.")
 
     def check_complete(self) -> None:
+        """Refuse a request that lacks something which the pipeline needs."""
         required = {
             name
             for name, parameter in self.accepted.items()
@@ -115,11 +119,17 @@ class Call:
             return self.given.get(flag)
         return self.accepted[self.parameter_of[flag]].default
 
-    def check_against(self, pipe: Any) -> None:
-        check_sizes(pipe, self.given.get("height"), self.given.get("width"), self.given.get("frames"))
+    def picture(self) -> Picture:
+        """The size to leave room for when planning memory."""
+        given = dict(zip(("width", "height"), self.image_size or (), strict=False)) | self.given
+        return Picture(**{name: given.get(name) for name in ("height", "width", "frames", "batch")})
+
+    def fit_to(self, pipe: Any) -> None:
+        """Refuse what the loaded pipeline cannot take, and fill in a size that follows the input image."""
+        _check_sizes(pipe, self.given.get("height"), self.given.get("width"), self.given.get("frames"))
         if self.image_size or (self.resizes and {"height", "width"} & self.given.keys()):
             size = self.image_size or self.given["image"][0].size
-            self.given |= size_like(pipe, size, self.given.get("height"), self.given.get("width"))
+            self.given |= _size_like(pipe, size, self.given.get("height"), self.given.get("width"))
         self._check_controls(getattr(pipe, "controlnet", None))
         config = getattr(getattr(pipe, "scheduler", None), "config", {})
         if "beta_schedule" in config:
@@ -161,8 +171,7 @@ class Call:
             notices.append("--negative-prompt has no effect on most models unless --guidance-scale is above 1.")
         return notices
 
-    def run(self, pipe: Any, seed: int) -> np.ndarray:
-        """uint8 images (batch, height, width, channels), or videos with frames after the batch."""
+    def call(self, pipe: Any, seed: int) -> np.ndarray:
         values = {**self.given, "seed": torch.Generator().manual_seed(seed)}
         if self.resizes and "height" in values:
             size = values["width"], values["height"]
@@ -170,7 +179,7 @@ class Call:
         for flag in ("image", *_PER_CONTROLNET):
             if len(values.get(flag, ())) == 1:
                 values[flag] = values[flag][0]
-        if ("height" in values) != ("width" in values) and (side := default_side(pipe)):
+        if ("height" in values) != ("width" in values) and (side := _default_side(pipe)):
             values = {"height": side, "width": side, **values}
         arguments = {name: values[flag] for flag, name in self.parameter_of.items() if flag in values}
         # Unconditional pipelines call .numpy() on the model's dtype, which fails for bfloat16. The rest convert
@@ -199,3 +208,53 @@ class Call:
                 "The result holds NaNs, so nothing was written. Try --dtype fp32 or less guidance, or check the model."
             )
         return (values.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def _check_sizes(pipe: Any, height: int | None, width: int | None, frames: int | None) -> None:
+    """Refuse a size that the pipeline cannot make. Many would round it and carry on."""
+    for axis, (flag, size) in enumerate((("--height", height), ("--width", width))):
+        if size is not None and size % (step := _spatial_step(pipe, axis)):
+            raise HotblocksError(f"{flag} {size} is not a multiple of {step}, as this model needs. {_use(size, step)}")
+    step = _first_attribute(pipe, "vae_scale_factor_temporal", "vae_temporal_compression_ratio")
+    if frames is not None and (frames - 1) % step:
+        raise HotblocksError(
+            f"--frames {frames} is not 1 more than a multiple of {step}, as this model needs. {_use(frames, step, 1)}"
+        )
+
+
+def _default_side(pipe: Any) -> int | None:
+    """A UNet's own picture size. Given only one side, Stable Diffusion would reset both to it."""
+    latent = pipe.unet.config.get("sample_size") if getattr(pipe, "unet", None) is not None else None
+    return latent * pipe.vae_scale_factor if isinstance(latent, int) and hasattr(pipe, "vae_scale_factor") else None
+
+
+def _size_like(pipe: Any, size: tuple[int, int], height: int | None, width: int | None) -> dict[str, int]:
+    """The pipeline's nearest size to an image's (width, height), keeping its shape if one side is given."""
+    scale = height / size[1] if height else width / size[0] if width else 1
+
+    def side(pixels: int, axis: int) -> int:
+        step = _spatial_step(pipe, axis)
+        return max(round(pixels * scale) // step, 1) * step
+
+    return {"height": height or side(size[1], 0), "width": width or side(size[0], 1)}
+
+
+def _spatial_step(pipe: Any, axis: int) -> int:
+    shrink = _first_attribute(pipe, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
+    patch = getattr(getattr(pipe, "transformer", None), "config", {}).get("patch_size") or 1
+    steps = [shrink * (patch if isinstance(patch, int) else patch[axis - 2])]
+    # Flux packs its patches outside the model, and tells only its image processor.
+    processor = getattr(pipe, "image_processor", None)
+    steps.append(getattr(processor, "config", {}).get("vae_scale_factor", 1))
+    if getattr(pipe, "unet", None) is not None:
+        steps.append(8)  # these pipelines insist on it, whatever their VAE
+    return math.lcm(*steps)
+
+
+def _first_attribute(pipe: Any, *names: str) -> int:
+    return next((value for name in names if isinstance(value := getattr(pipe, name, None), int)), 1)
+
+
+def _use(size: int, step: int, offset: int = 0) -> str:
+    below = size - (size - offset) % step
+    return f"Use {below} or {below + step}." if below > 0 else f"Use {below + step}."

@@ -21,6 +21,7 @@ from PIL import Image, PngImagePlugin
 
 from hotblocks.errors import HotblocksError
 from hotblocks.files import atomic_path, check_writable
+from hotblocks.generation.prompts import ID_KEY, PromptFiles
 
 SETTINGS_KEY = "hotblocks"
 
@@ -58,7 +59,7 @@ class Destination:
             raise HotblocksError(f"This pipeline makes {kind}s. Give --output a folder or a {suffix} name.")
 
     def write(self, results: np.ndarray, settings: dict[str, Any]) -> list[Path]:
-        """`results` is uint8: images (batch, height, width, channels), or videos with frames after the batch."""
+        """Write uint8 images (batch, height, width, channels), or videos with frames after the batch."""
         video = results.ndim == 5
         if self.files and len(results) != len(self.files):
             raise HotblocksError(f"The pipeline made {len(results)} results. Give --output a folder.")
@@ -75,6 +76,15 @@ class Destination:
                 written.append(path)
                 break
         return written
+
+    def write_prompt(self, files: PromptFiles, results: np.ndarray, settings: dict[str, Any]) -> None:
+        """Write the results of one line of --prompts, leaving the files that are done already."""
+        if len(results) != len(files.paths):
+            raise HotblocksError(f"The pipeline made {len(results)} results of one prompt. Use --prompt for each.")
+        missing = files.paths if self.overwrite else files.missing()
+        for index, (path, pixels) in enumerate(zip(files.paths, results, strict=True)):
+            if path in missing:
+                write_file(path, pixels, {**settings, "index": index, ID_KEY: files.id}, overwrite=True)
 
     def _numbered(self, kind: str, suffix: str) -> Iterator[Path]:
         matches = (re.fullmatch(rf"{kind}-([0-9]+)", path.stem) for path in self.path.glob(f"{kind}-*{suffix}"))
@@ -116,7 +126,7 @@ def _write_mp4(path: Path, frames: np.ndarray, settings: str, fps: float) -> Non
 
 
 def _copy_with_comment(source: Path, target: Path, comment: str) -> None:
-    """ffmpeg reads it from a file, since a long prompt exceeds what the system allows of an argument."""
+    """Copy a video, adding a comment. That goes through a file, since a long prompt is too long for an argument."""
     tags, escaped = source.with_suffix(".txt"), re.sub(r"[=;#\\]", r"\\\g<0>", comment)
     tags.write_text(f";FFMETADATA1\ncomment={escaped}\n", encoding="utf-8")
     inputs = ["-i", str(source), "-f", "ffmetadata", "-i", str(tags)]

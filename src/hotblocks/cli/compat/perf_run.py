@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from hotblocks.bench.case import Case
 from hotblocks.bench.result_files import FORMAT_VERSION, earlier_lines, write_lines
-from hotblocks.cli.borrowed import Settings, hidden, translate
-from hotblocks.cli.input_shapes import DTYPES
-from hotblocks.cli.option_flags import flag
+from hotblocks.cli.compat import Settings, hidden, translate
+from hotblocks.cli.compat.input_shapes import DTYPES
 from hotblocks.errors import HotblocksError
 from hotblocks.files import check_writable
+from hotblocks.generation.request import flag
 from hotblocks.options import DTYPE_NAMES
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ def run(case: Case, settings: Settings, say: Callable[[str], None]) -> list[tupl
 
 
 def write_report(outcomes: list[tuple[str, Results[Row]]], settings: Settings) -> None:
-    """As perf_run does, it replaces an earlier report."""
+    """Write the CSV file, replacing an earlier report as perf_run does."""
     lines: list[list[Any]] = []
     for requested, results in outcomes:
         rows, ran = {row.peer: row for row in results.rows}, results.settings
@@ -142,7 +142,7 @@ def write_report(outcomes: list[tuple[str, Results[Row]]], settings: Settings) -
 
 
 def _as_failed(earlier: Results[Row], dtype: str, reason: str) -> Results[Row]:
-    """A precision that is refused must not take with it those that were already measured."""
+    """Failed rows for a precision that is refused, so that those already measured are still reported."""
     from hotblocks.bench.results import Row
 
     rows = [Row(row.peer, "failed", reason) for row in earlier.rows]
@@ -196,7 +196,7 @@ def _check_backends(backends: list[str], device_type: str, settings: Settings, s
 
 
 def _at_precision(case: Case, precision: str, say: Callable[[str], None]) -> Case:
-    """On a CPU that lacks it, the engines compute in float32 anyway, and eager takes minutes for one step of a UNet."""
+    """The case at a precision, or in float32 on a CPU that lacks it, where eager takes minutes for one step."""
     import torch
 
     from hotblocks import _torch

@@ -1,4 +1,4 @@
-"""Reading photos as people have them, into the upright 8-bit sRGB that pipelines expect."""
+"""Reading photos and masks as people save them, into the upright 8-bit images that pipelines expect."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from hotblocks.errors import HotblocksError, HotblocksWarning, first_line
 
+_DARK, _LIGHT = 32, 224
+_CONVENTION = "Paint what to replace white, on black."
 
-def read_stored(path: str | os.PathLike[str]) -> tuple[Image.Image, bytes | None]:
-    """Upright and in 8 bits, with its colour profile."""
+
+def _read_stored(path: str | os.PathLike[str]) -> tuple[Image.Image, bytes | None]:
+    """The image in a file, upright and in 8 bits, and its colour profile."""
     try:
         with Image.open(os.path.expanduser(path)) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -29,7 +32,7 @@ def read_stored(path: str | os.PathLike[str]) -> tuple[Image.Image, bytes | None
 
 
 def read_image(path: str | os.PathLike[str]) -> Image.Image:
-    image, profile = read_stored(path)
+    image, profile = _read_stored(path)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     colours = _to_srgb(image, profile, path)
     # A new image also sheds the EXIF data and profile, which no longer describe these pixels.
@@ -62,3 +65,38 @@ def _to_srgb(image: Image.Image, profile: bytes | None, path: str | os.PathLike[
         except ImageCms.PyCMSError:
             warnings.warn(f"{path} has an unusable colour profile, so it is read as sRGB.", HotblocksWarning, 2)
     return image.convert("RGB")
+
+
+def read_mask(path: str, size: tuple[int, int]) -> Image.Image:
+    """A grey mask of the image's size, white where to repaint."""
+    pixels = np.asarray(_read_stored(path)[0].convert("RGBA"))
+    # The brightest channel, so that red on black counts in full.
+    values, alpha = pixels[..., :3].max(-1), pixels[..., 3]
+    if alpha.min() < 128:
+        values = _with_transparency(pixels, path)
+    elif len(levels := np.unique(values)) == 2 and levels[0] == 0:  # a label map, such as 0 and 1
+        values = (values > 0) * 255
+    if values.max() < 128:
+        raise HotblocksError(f"The mask {path} has nothing white, so nothing would be repainted. {_CONVENTION}")
+    mask = Image.fromarray(values.astype(np.uint8))
+    if abs(mask.width * size[1] / (mask.height * size[0]) - 1) > 0.02:
+        raise HotblocksError(
+            f"The mask {path} is {mask.width}x{mask.height} and the image {size[0]}x{size[1]}, which is another shape. "
+            "Save the mask at the image's size."
+        )
+    return mask.resize(size, Image.Resampling.BILINEAR)
+
+
+def _with_transparency(pixels: np.ndarray, path: str) -> np.ndarray:
+    """The mask as white strokes on nothing, or as an erased hole. Tools write both, so a warning says which."""
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    visible = colours[alpha >= 128]
+    is_white, is_black = visible.min(-1, initial=255) >= _LIGHT, visible.max(-1, initial=0) <= _DARK
+    if is_white.any() and (is_white | is_black).mean() > 0.9:
+        part, values = "white", colours.max(-1) * (alpha / 255)
+    elif not is_black.all() and np.ptp(visible, axis=0).max() < _DARK:
+        raise HotblocksError(f"The mask {path} is one colour on transparency, so either could be meant. {_CONVENTION}")
+    else:
+        part, values = "transparent", 255 - alpha
+    warnings.warn(f"The mask {path} has transparency. Its {part} part is repainted.", HotblocksWarning, 3)
+    return values.round()

@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from hotblocks.cli.borrowed import hidden
-from hotblocks.cli.option_flags import flag
+from hotblocks.cli.compat import hidden
 from hotblocks.errors import HotblocksError
+from hotblocks.generation.request import flag
 from hotblocks.options import QUANTIZE
 from hotblocks.step_cache_settings import MOST_ORDER, StepCacheSettings
 

@@ -1,4 +1,4 @@
-"""Which of a model's pipelines a command's images call for: image-to-image, inpainting or ControlNet."""
+"""Which of a model's pipelines a request's images call for: image-to-image, inpainting or ControlNet."""
 
 from __future__ import annotations
 
@@ -7,21 +7,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from diffusers.pipelines import auto_pipeline
-
 from hotblocks.errors import HotblocksError
 from hotblocks.loading import Checkpoint
 from hotblocks.loading.controlnets import accepted_classes, open_controlnet, with_controlnets
-
-_TEXT = auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING
-_IMAGE = auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
-_INPAINT = auto_pipeline.AUTO_INPAINT_PIPELINES_MAPPING
 
 
 def for_task(
     checkpoint: Checkpoint, given: Collection[str], controlnets: Sequence[str], *, headers_only: bool
 ) -> Checkpoint:
-    """The checkpoint, as the pipeline that takes the flags `given`. It stays as it is if that does, or if none does."""
+    """The checkpoint with the pipeline class that takes the inputs `given`, or with its own if no other fits."""
     own = checkpoint.pipeline_class
     takes = inspect.signature(own.__call__).parameters
     # Stable Diffusion's ControlNet pipelines call their control image `image`.
@@ -29,8 +23,14 @@ def for_task(
     lacks_image = "image" in given and ("image" not in takes or image_is_taken)
     if not (controlnets or lacks_image or ("mask" in given and "mask_image" not in takes)):
         return checkpoint
-    family = next((key for table in (_TEXT, _IMAGE, _INPAINT) for key, found in table.items() if found is own), "")
-    table = _INPAINT if "mask" in given else _IMAGE if "image" in given else _TEXT
+    from diffusers.pipelines import auto_pipeline  # slow, since it imports most pipelines
+
+    from_text = auto_pipeline.AUTO_TEXT2IMAGE_PIPELINES_MAPPING
+    from_image = auto_pipeline.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
+    inpainting = auto_pipeline.AUTO_INPAINT_PIPELINES_MAPPING
+    pairs = (pair for table in (from_text, from_image, inpainting) for pair in table.items())
+    family = next((key for key, found in pairs if found is own), "")
+    table = inpainting if "mask" in given else from_image if "image" in given else from_text
     if not controlnets:
         other = table.get(family)
         return replace(checkpoint, pipeline_class=other) if other and _has_parts_for(other, own) else checkpoint
@@ -38,7 +38,7 @@ def for_task(
     candidates = [
         table.get(stem),
         table.get(f"{stem}-union"),
-        _TEXT.get(f"{stem}-inpaint") if "mask" in given else None,
+        from_text.get(f"{stem}-inpaint") if "mask" in given else None,
     ]
     usable = [other for other in candidates if other and _has_parts_for(other, own)]
     if not usable:

@@ -1,49 +1,40 @@
-"""The flags that say what to make and how, which `generate` and `tune` share."""
+"""The flags that make up a `Request`, which `generate` and `tune` share."""
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from hotblocks.bundles.folder import open_bundle
-from hotblocks.cli import cache_dit_flags, cache_dit_lossy_flags
-from hotblocks.cli.inputs import Inputs
-from hotblocks.cli.job import DEFAULT_FPS, Job
-from hotblocks.cli.layerwise import Offload
-from hotblocks.cli.lora import allowing_partial, choose_lora, parse_lora
-from hotblocks.cli.option_flags import with_flags, with_option_flags
-from hotblocks.cli.presets import find_preset
-from hotblocks.cli.prompts import LONGEST_PROMPT, Prompt, read_prompts
+from hotblocks.cli.compat import cache_dit, cache_dit_lossy
+from hotblocks.cli.compat.layerwise import Offload
+from hotblocks.cli.flags import ModelPath, Revision, number, with_flags, with_option_flags
 from hotblocks.errors import HotblocksError
-from hotblocks.options import Options
+from hotblocks.generation.lora import allowing_partial, choose_lora, parse_lora
+from hotblocks.generation.presets import find_preset
+from hotblocks.generation.prompts import LONGEST_PROMPT, Prompt, read_prompts
+from hotblocks.generation.request import DEFAULT_FPS, Inputs, ModelSpec, Request
+from hotblocks.options import MemoryLimit, Options
+from hotblocks.tuning.settings_file import SettingsFile
 
-if TYPE_CHECKING:
-    from hotblocks.tuning.settings_file import SettingsFile
 
-
-class JobCommand(TyperCommand):
+class RequestCommand(TyperCommand):
     """Takes cache-dit's --quantize with no value, and gives advice for those of its flags that we lack."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "epilog": cache_dit_flags.HELP})
+        super().__init__(*args, **{**kwargs, "epilog": cache_dit.HELP})
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with_value = {word for each in self.params if not getattr(each, "is_flag", True) for word in each.opts}
         try:
-            return super().parse_args(ctx, cache_dit_lossy_flags.respell_bare_quantize(args, with_value))
+            return super().parse_args(ctx, cache_dit_lossy.respell_bare_quantize(args, with_value))
         except typer.TyperException as error:
-            if refusal := cache_dit_flags.why_refused(getattr(error, "option_name", "")):
+            if refusal := cache_dit.why_refused(getattr(error, "option_name", "")):
                 raise HotblocksError(refusal) from None
             raise
-
-
-def _finite(value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter(f"{value} is not a number")
-    return value
 
 
 def _text(value: str | None) -> str | None:
@@ -54,18 +45,14 @@ def _text(value: str | None) -> str | None:
     return value
 
 
-def number(least: float, most: float, description: str, *spellings: str) -> Any:
-    return typer.Option(*spellings, min=least, max=most, callback=_finite, help=description)
+def read_request(flags: dict[str, Any], tuned: SettingsFile | None = None) -> tuple[Request, list[Prompt]]:
+    """The request, and the lines of --prompts. `tuned` fills in for flags that were left out."""
+    return request_flags(**flags, tuned=tuned)
 
 
-def read_job(flags: dict[str, Any], tuned: SettingsFile | None = None) -> tuple[Job, list[Prompt]]:
-    """The job, and the lines of --prompts. `tuned` fills in for flags that were left out."""
-    return job_flags(**flags, tuned=tuned)
-
-
-@with_flags(cache_dit_flags.FLAGS)
+@with_flags(cache_dit.FLAGS)
 @with_option_flags
-def job_flags(
+def request_flags(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A hub id, a folder, a .safetensors file, or a preset from `list`.")
     ],
@@ -100,8 +87,8 @@ def job_flags(
     batch: Annotated[int | None, number(1, 4096, "How many to make at once. Default: 1.")] = None,
     seed: Annotated[int | None, number(0, 2**64 - 1, "Default: a random one, which is recorded.")] = None,
     scheduler: Annotated[str | None, typer.Option(help="Such as ddim, euler or dpm++. Default: the model's.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
-    model_path: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of a preset's model.")] = None,
+    revision: Revision = None,
+    model_path: ModelPath = None,
     config_from: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The folder or hub id with what a single file lacks.")
     ] = None,
@@ -116,57 +103,57 @@ def job_flags(
     vae_tiling: Annotated[bool, typer.Option("--vae-tiling", help="Encode and decode in tiles.")] = False,
     vae_slicing: Annotated[bool, typer.Option("--vae-slicing", help="Decode one of a batch at a time.")] = False,
     **keywords: Any,
-) -> tuple[Job, list[Prompt]]:
+) -> tuple[Request, list[Prompt]]:
     tuned: SettingsFile | None = keywords.pop("tuned")
-    options = {name: value for name, value in keywords.items() if value is not None}
-    borrowed = {name: options.pop(name) for name in cache_dit_flags.FLAGS if name in options}
-    options = cache_dit_flags.with_compile_flags(options, borrowed)
-    options = cache_dit_flags.with_attention_flag(options, borrowed)
-    options = cache_dit_flags.with_parallel_flag(options)
-    options = cache_dit_lossy_flags.with_cache_flags(options, borrowed)
-    options = cache_dit_lossy_flags.with_quantize_flags(options, borrowed)
+    given = {name: value for name, value in keywords.items() if value is not None}
+    theirs = {name: given.pop(name) for name in cache_dit.FLAGS if name in given}
+    given = cache_dit.translate_flags(given, theirs)
     if tuned is not None:
-        options = tuned.options() | options
+        given = tuned.options() | given
         steps, scheduler = steps or tuned.steps, scheduler or tuned.scheduler
-    if (step_cache := Options.from_keywords(options).step_cache) is not None:
-        options["step_cache"] = str(step_cache)  # one spelling, for the files' settings and ids
+    options = Options.from_keywords(given)
+    if options.step_cache is not None:
+        given["step_cache"] = str(options.step_cache)  # one spelling, for the files' settings and ids
     if prompt is not None and prompts is not None:
         raise HotblocksError("--prompt contradicts --prompts. Leave one out.")
     lines = [] if prompts is None else read_prompts(prompts)
     preset = find_preset(model, model_path)
-    if "bundle" in options:
-        bundle = open_bundle(options["bundle"])
+    if options.bundle is not None:
+        bundle = open_bundle(options.bundle)
         if lora or lora_path or (preset and preset.lora):
             raise bundle.refusal("its weights are fixed, so it cannot take a LoRA. Leave one of the two out")
-    own_lora = choose_lora(lora_path, preset, steps, may_fuse="disable_fuse_lora" not in borrowed)
+    own_lora = choose_lora(lora_path, preset, steps, may_fuse="disable_fuse_lora" not in theirs)
     own_lora, loras = allowing_partial(own_lora, [parse_lora(text) for text in lora or ()], allow_partial_lora)
-    job = Job(
-        model=model if preset is None else preset.model if model_path is None else model_path,
+    inputs = Inputs(image or (), mask, strength, control_image or (), control_scale or (), control_mode or ())
+    offload = Offload.from_flags(theirs, has_memory="memory" in given)
+    spec = ModelSpec(
+        source=model if preset is None else preset.model if model_path is None else model_path,
+        options=options if offload is None else replace(options, memory=MemoryLimit(by_hand=offload)),
         revision=revision,
         preset=preset,
-        flags={
-            "prompt": lines[0].text if lines else prompt,
-            "negative_prompt": negative_prompt,
-            "steps": steps,
-            "height": height,
-            "width": width,
-            "frames": frames,
-            "fps": fps,
-            "guidance_scale": guidance_scale,
-            "true_cfg_scale": true_cfg_scale,
-            "batch": batch,
-            "seed": seed,
-        },
-        inputs=Inputs(
-            image or [], mask, strength, controlnet or [], control_image or [], control_scale or [], control_mode or []
-        ),
         config_from=config_from,
         transformer=transformer_path,
-        scheduler=scheduler,
+        controlnets=controlnet or (),
         lora=own_lora,
         loras=loras,
-        options=options,
-        offload=Offload.from_flags(borrowed, has_memory="memory" in options),
+        scheduler=scheduler,
         vae_modes=["tiling"] * vae_tiling + ["slicing"] * vae_slicing,
+        given_options=given,
+        given_offload=offload.given if offload else None,
     )
-    return job, lines
+    request = Request(
+        spec,
+        inputs,
+        prompt=lines[0].text if lines else prompt,
+        negative_prompt=negative_prompt,
+        steps=steps,
+        height=height,
+        width=width,
+        frames=frames,
+        fps=fps,
+        guidance_scale=guidance_scale,
+        true_cfg_scale=true_cfg_scale,
+        batch=batch,
+        seed=seed,
+    )
+    return request, lines

@@ -13,8 +13,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from hotblocks.byte_sizes import parse_size
-from hotblocks.cli.option_flags import flag
 from hotblocks.errors import HotblocksError
+from hotblocks.generation.request import flag
 
 if TYPE_CHECKING:
     from torch import nn
@@ -28,8 +28,8 @@ _NEED_ASYNC = ("transfer_buckets", "max_copy_streams", "prefetch_limit", "max_in
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """Each field is the end of a flag's name, with cache-dit's default."""
+class TransferSettings:
+    """How one kind of component is offloaded. Each field is the end of a flag's name, with cache-dit's default."""
 
     async_transfer: bool = False
     transfer_buckets: int = 1
@@ -39,7 +39,7 @@ class Tuning:
     persistent_buckets: int = 0
     persistent_bins: int = 1
 
-    def updated(self, given: dict[str, Any], prefix: str) -> Tuning:
+    def updated(self, given: dict[str, Any], prefix: str) -> TransferSettings:
         values = {field.name: given[prefix + field.name] for field in fields(self) if prefix + field.name in given}
         if (size := "max_inflight_prefetch_bytes") in values:
             try:
@@ -72,8 +72,8 @@ class Offload:
     """The offloading flags that were given. It serves as the `memory` option."""
 
     given: dict[str, Any]
-    main: Tuning
-    text: Tuning
+    main: TransferSettings
+    text: TransferSettings
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any], *, has_memory: bool) -> Offload | None:
@@ -87,7 +87,7 @@ class Offload:
             raise HotblocksError(f"{first} and {second} both say where weights live. Leave one out.")
         if tuning and "layerwise_offload" not in given:
             raise HotblocksError(f"{tuning[0]} needs --layerwise-offload. Add it, or use --memory in place of both.")
-        main = Tuning().updated(given, MAIN)
+        main = TransferSettings().updated(given, MAIN)
         return cls(given, main, main.updated(given, TEXT))
 
     def __call__(self, name: str, module: nn.Module) -> Manual:

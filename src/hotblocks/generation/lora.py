@@ -1,4 +1,4 @@
-"""A command's LoRAs: finding their files, checking that they fit the model, and applying them."""
+"""A request's LoRAs: finding their files, checking that they fit the model, and applying them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from hotblocks.errors import HotblocksError, first_line
 
 if TYPE_CHECKING:
-    from hotblocks.cli.presets import Preset
+    from hotblocks.generation.presets import Preset
     from hotblocks.loading import Checkpoint
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:[/:](?P<file>.+))?")
@@ -24,6 +24,8 @@ _WAY_ROUND = "add --allow-partial-lora"
 
 @dataclass(frozen=True)
 class Lora:
+    """A preset's LoRA, or the one that `--lora-path` names. It may be fused, and has no scale."""
+
     path: Path | None  # None until it is downloaded
     fused: bool
     repo: str | None = None
@@ -52,7 +54,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class LoraChoice:
-    """One `--lora`."""
+    """One `--lora`: a file with a scale, which stays an adapter."""
 
     path: Path | None  # None until it is downloaded
     scale: float = 1.0
@@ -79,7 +81,7 @@ class LoraChoice:
 
 
 def parse_lora(text: str) -> LoraChoice:
-    """PATH[:SCALE]. What exists on disk wins over a scale, and over a hub id."""
+    """Parse PATH[:SCALE]. What exists on disk wins over a scale, and over a hub id."""
     place, scale = _split_scale(text)
     if not place.strip():
         raise HotblocksError("--lora names no file. Give a .safetensors file, its folder, or a hub id.")
@@ -96,7 +98,7 @@ def parse_lora(text: str) -> LoraChoice:
 
 
 def apply_loras(pipe: Any, choices: Sequence[LoraChoice]) -> None:
-    """Call it after `Lora.apply`, which fuses whatever is loaded. An unfused LoRA from there stays on."""
+    """Add the LoRAs beside any that is on. `Lora.apply` fuses whatever is loaded, so it has to come first."""
     if not choices:
         return
     _require_loader(type(pipe), "--lora")
@@ -107,7 +109,7 @@ def apply_loras(pipe: Any, choices: Sequence[LoraChoice]) -> None:
 
 
 def choose_lora(lora_path: str | None, preset: Preset | None, steps: int | None, *, may_fuse: bool) -> Lora | None:
-    """Only a preset's LoRA is fused, as its makers run it: in half precision, fusing rounds part of a LoRA away."""
+    """The LoRA of `--lora-path` or the preset. Only a preset's is fused: half precision rounds part of it away."""
     if lora_path is not None and not lora_path.strip():
         raise HotblocksError("--lora-path is empty. Give a .safetensors file, or its folder.")
     path = None if lora_path is None else Path(os.path.expanduser(lora_path))
@@ -134,7 +136,7 @@ def choose_lora(lora_path: str | None, preset: Preset | None, steps: int | None,
 def allowing_partial(
     lora: Lora | None, choices: list[LoraChoice], allowed: bool
 ) -> tuple[Lora | None, list[LoraChoice]]:
-    """With what `--allow-partial-lora` says."""
+    """The same LoRAs, with `--allow-partial-lora` set on each."""
     if allowed and lora is None and not choices:
         raise HotblocksError("--allow-partial-lora needs a LoRA. Add --lora, or leave it out.")
     return lora and replace(lora, allow_partial=allowed), [replace(each, allow_partial=allowed) for each in choices]
@@ -214,7 +216,7 @@ def _load(pipe: Any, path: Path, flag: str, allow_partial: bool) -> str:
 
 
 def _check(path: Path, checkpoint: Checkpoint, flag: str, allow_partial: bool) -> None:
-    """From the model's headers alone, so that a LoRA for another model is found before the download."""
+    """Check a LoRA against the model's headers, so that one for another model is found before the download."""
     from hotblocks.loading.index import read_json
     from hotblocks.lora import files as lora_files
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from hotblocks.cli import cache_dit_lossy_flags
-from hotblocks.cli.borrowed import hidden
-from hotblocks.cli.layerwise import MAIN, TEXT
-from hotblocks.cli.option_flags import flag
+from hotblocks.cli.compat import cache_dit_lossy, hidden
+from hotblocks.cli.compat.layerwise import MAIN, TEXT
 from hotblocks.errors import HotblocksError
+from hotblocks.generation.request import flag
 
 HELP = """\b
 cache-dit's flags work too:
@@ -49,7 +48,7 @@ FLAGS: dict[str, Any] = {
     "layerwise_offload": hidden(bool, "--layerwise-offload", "--module-layerwise-cpu-offload"),
     **_tuning_flags(MAIN),
     **_tuning_flags(TEXT),
-    **cache_dit_lossy_flags.FLAGS,
+    **cache_dit_lossy.FLAGS,
 }
 
 # Patterns for whole flags, less their dashes. The first that matches gives the advice.
@@ -89,7 +88,13 @@ def why_refused(spelling: str) -> str | None:
     return advice and f"cache-dit's {spelling} is not supported: {advice}."
 
 
-def with_parallel_flag(options: dict[str, Any]) -> dict[str, Any]:
+def translate_flags(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Our options, with those added that the `given` flags of cache-dit stand for."""
+    options = _with_parallel_flag(_with_attention_flag(_with_compile_flags(options, given), given))
+    return cache_dit_lossy.with_quantize_flags(cache_dit_lossy.with_cache_flags(options, given), given)
+
+
+def _with_parallel_flag(options: dict[str, Any]) -> dict[str, Any]:
     """Our options, with cache-dit's name for a kind of parallelism as ours."""
     kind = options.get("parallel", "")
     if kind == "ulysses":
@@ -102,8 +107,8 @@ def with_parallel_flag(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def with_attention_flag(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Both flags take the names of diffusers' back ends."""
+def _with_attention_flag(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Our options, with --attn as `attention`. Both take the names of diffusers' back ends."""
     if "attn" not in given:
         return options
     if options.get("attention", given["attn"]) != given["attn"]:
@@ -111,7 +116,7 @@ def with_attention_flag(options: dict[str, Any], given: dict[str, Any]) -> dict[
     return {**options, "attention": given["attn"]}
 
 
-def with_compile_flags(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _with_compile_flags(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Our options, with those that cache-dit's compile flags stand for."""
     graphs = "cuda_graph" in given or options.get("cuda_graphs")
     meanings = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hotblocks.bench.result_files import earlier_lines, write_lines
-from hotblocks.cli.borrowed import Settings, hidden, translate
+from hotblocks.cli.compat import Settings, hidden, translate
 from hotblocks.errors import HotblocksError, is_out_of_memory
 from hotblocks.files import atomic_path, check_writable
 
@@ -106,7 +106,7 @@ def check_csv(path: Path, settings: Settings) -> None:
 
 
 def write_csv(results: Results[Row], path: Path, settings: Settings) -> None:
-    """As torchbench does, it adds a line to a file of the same kind."""
+    """Write the result's line, adding to a file of the same kind as torchbench does."""
     header = _header(settings)
     figures = [_accuracy(results)] if "accuracy" in settings else _performance(results)
     line = [results.settings["device"].partition(":")[0], settings["model"], results.settings["batch"], *figures]

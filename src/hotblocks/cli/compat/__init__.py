@@ -1,4 +1,4 @@
-"""What the flags that are borrowed from other tools have in common."""
+"""Other tools' flags, translated into ours: a file for each tool, and here what those files share."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def translate(settings: Settings, spelling: str, name: str, value: Any) -> None:
 
 
 def refusal(tool: str, advice: dict[str, str], spelling: str) -> str | None:
-    """`advice` has patterns for whole flags, less their dashes. The first that matches counts."""
+    """The message for a tool's flag that we lack. `advice` has patterns for flags, less their dashes, in order."""
     bare = spelling.lstrip("-").replace("_", "-")
     found = next((text for pattern, text in advice.items() if re.fullmatch(pattern, bare)), None)
     return found and f"{tool}'s {spelling} is not supported: {found}."

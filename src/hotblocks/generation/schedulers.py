@@ -53,7 +53,7 @@ def build_scheduler(config: dict[str, Any]) -> Any:
 
 
 def _sound_schedulers(pipe: Any) -> dict[str, str]:
-    """Short names and classes. A scheduler of the wrong kind mostly runs without complaint, and makes noise."""
+    """The classes that suit the pipeline, by short name. Others mostly run without complaint, and make noise."""
     own, config = type(pipe.scheduler).__name__, pipe.scheduler.config
     predicts_noise = "beta_schedule" in config and not own.startswith("CogVideoX")
     choices: dict[str, str] = {}

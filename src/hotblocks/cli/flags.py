@@ -1,21 +1,33 @@
-"""Command-line flags made from a definition, such as that of the options."""
+"""The flags that several commands share, and decorators that add flags to a command."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
+from hotblocks.generation.request import flag
 from hotblocks.options import Options
 
 Command = Callable[..., Any]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
+Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
+ModelPath = Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of a preset's model.")]
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a number")
+    return value
+
+
+def number(least: float, most: float, description: str, *spellings: str) -> Any:
+    return typer.Option(*spellings, min=least, max=most, callback=_finite, help=description)
 
 
 def with_flags(annotations: dict[str, Any]) -> Callable[[Command], Command]:
@@ -55,7 +67,7 @@ def _showing(command: Command, parameters: list[inspect.Parameter]) -> Command:
 
 
 def with_option_flags(command: Command) -> Command:
-    """A flag for each option."""
+    """Add a flag for each of the library's options."""
     annotations: dict[str, Any] = {}
     for option in fields(Options):
         on, off, about = flag(option.name), flag(f"no_{option.name}"), option.metadata
