@@ -19,8 +19,7 @@ from torch import nn
 from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
 
 from hotblocks import HotblocksError, HotblocksWarning
-from hotblocks.compiler import environment
-from hotblocks.compiler import graph_cache as library
+from hotblocks.compiler import environment, graph_cache
 from hotblocks.compiler.backends import eager
 from hotblocks.compiler.store.entry import Entry
 from hotblocks.compiler.store.folders import Store
@@ -206,7 +205,7 @@ def test_the_least_recently_used_goes_first_and_takes_its_shelf_along(store, mon
 
     both = sum(file.stat().st_size for file in store.glob("*/entry-*/*"))
     monkeypatch.setenv("HOTBLOCKS_CACHE_SIZE", f"{both + 100}B")
-    monkeypatch.setattr(library, "_USED", set())
+    monkeypatch.setattr(graph_cache, "_USED", set())
     run(with_gain(4.0))
     assert len(entries(store)) == 2
     assert oldest.exists()
@@ -240,9 +239,9 @@ def test_an_entry_that_is_evicted_while_it_is_read_is_a_plain_miss(owner, stage,
         return original(*arguments)
 
     # Damage is reported by the second look, the one under the lock.
-    looks = iter([library.SearchResult()])
-    search = library.search_key_folder
-    monkeypatch.setattr(library, "search_shelf", lambda *arguments: next(looks, None) or search(*arguments))
+    looks = iter([graph_cache.SearchResult()])
+    search = graph_cache.search_key_folder
+    monkeypatch.setattr(graph_cache, "search_key_folder", lambda *arguments: next(looks, None) or search(*arguments))
     monkeypatch.setattr(owner, stage, evict_first)
     assert run() == (1, 0)
 
@@ -272,9 +271,9 @@ def copied(store, monkeypatch):
             path.chmod(0o755 if path.is_dir() else 0o644)
         shutil.rmtree(store)
         monkeypatch.setenv("HOTBLOCKS_CACHE", folder)
-        library._temporary_store.cache_clear()
+        graph_cache._temporary_store.cache_clear()
         yield graphs
-        library._temporary_store.cache_clear()
+        graph_cache._temporary_store.cache_clear()
 
 
 NOBODY = 65534
@@ -313,7 +312,7 @@ REFUSALS = {
     "private": (lambda graphs: graphs.chmod(0o700), "may not read it.*chmod -R a"),
     "private file": (lambda graphs: (entries(graphs)[0] / "graph.py").chmod(0o600), "may not read it.*chmod -R a"),
     "open": (lambda graphs: graphs.chmod(0o777), "mode 777.*chmod -R go-w"),
-    "open shelf": (lambda graphs: entries(graphs)[0].parent.chmod(0o775), "mode 775.*chmod -R go-w"),
+    "open key folder": (lambda graphs: entries(graphs)[0].parent.chmod(0o775), "mode 775.*chmod -R go-w"),
     "a third user's": (lambda graphs: os.chown(graphs, 1234, -1), f"uid 1234.*chown -R {NOBODY}"),
     "a third user's file": (lambda graphs: os.chown(entries(graphs)[0] / "graph.py", 1234, -1), "graph.py.*uid 1234"),
 }
