@@ -138,6 +138,7 @@ def test_says_that_it_replays_no_cuda_graphs():
 
 def test_context_parallelism_is_refused_by_name():
     from hotblocks.bundles.applying import prepare
+
     from hotblocks.options import Options
 
     with pytest.raises(HotblocksError, match="The openvino back end cannot exchange tokens"):

@@ -36,9 +36,10 @@ class Gate:
                 return rest(call)
             if pager.running is not None:  # One unit is calling another, whose weights then read themselves.
                 return self._uncompiled("it was called from inside another streamed block", rest, call)
-            if pager.replan_if_changed(self):
-                chain = chain_of(self.module)
-                return chain.resume(call) if chain else rest(call)
+            # A new chain that goes round other code's wrapper is not resumed, since that wrapper is running already.
+            chain = chain_of(self.module) if pager.replan_if_changed(self) else None
+            if chain is not None and chain.replaced is call.chain.replaced:
+                return chain.resume(call)
             if not self.is_entrance:
                 return self._with_weights(rest, call)
             with pager.model_call(self.name):

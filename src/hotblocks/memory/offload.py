@@ -16,14 +16,11 @@ from hotblocks.memory.units import find_unit_weights
 
 def move_out(model: nn.Module, device: torch.device) -> None:
     """Make each weight that can stream a StreamedTensor. Plain ones are written out, and a failure changes nothing."""
+    check_has_values(model)
     moving = _moving(model)
     borrowers = sharing.borrowers(weight for weight in model.parameters() if id(weight) in moving)
 
     def streamed(weight: Tensor) -> Tensor | None:
-        if id(weight) in moving and weight.is_meta:
-            raise HotblocksError(
-                f"{type(model).__name__} has weights on the meta device, with no values. Load them first."
-            )
         is_due = id(weight) in moving and not (isinstance(weight, StreamedTensor) and weight.is_whole())
         is_borrowed = id(weight) in borrowers
         shares = is_borrowed or (is_due and not isinstance(weight, StreamedTensor) and sharing.holders(weight) > 1)
@@ -64,6 +61,12 @@ def unmap(model: nn.Module) -> None:
                 start, _ = byte_range(weight)
                 if any(start in mapping for mapping in mappings):
                     weight.data = weight.data.clone()
+
+
+def check_has_values(model: nn.Module) -> None:
+    absent = {id(weight) for _, _, weight in entries(model) if weight.is_meta}
+    if absent and absent & _moving(model):
+        raise HotblocksError(f"{type(model).__name__} has weights on the meta device, with no values. Load them first.")
 
 
 def has_streamed_weights(model: nn.Module) -> bool:

@@ -69,6 +69,10 @@ class Pager:
         self._components.update(components)
         self._arrange(plan)
 
+    @property
+    def components(self) -> dict[str, nn.Module]:
+        return dict(self._components)
+
     def name_among_others(self, model: object) -> str | None:
         names = [name for name, other in self._components.items() if other is model]
         return names[0] if names and len(self._components) > 1 else None

@@ -18,7 +18,9 @@ def install(model: nn.Module) -> list[nn.Module]:
     """
     if not all(is_library(package_of(type(layer))) for layer in model.modules()):
         return []
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d) and _is_free(layer)]
+    # A LoRA's factors are copied for the graph anyway, and are saved as they are.
+    own = (layer for path, layer in model.named_modules() if "lora_" not in path and not layer.training)
+    layers = [layer for layer in own if isinstance(layer, nn.Conv2d) and _is_free(layer)]
     changed = [each for each in layers if each.weight.is_cuda and each.weight.is_contiguous()]
     _lay_out(changed, torch.channels_last)
     return list(changed)
@@ -31,7 +33,7 @@ def uninstall(layers: Iterable[nn.Module]) -> None:
 def _is_free(layer: nn.Module) -> bool:
     """Whether its weight is plain, and no training or other tensor relies on its memory."""
     weight = _torch.tensor_tables(layer)[0].get("weight")
-    if type(weight) is not nn.Parameter or weight.grad is not None or layer.training:
+    if type(weight) is not nn.Parameter or weight.grad is not None:
         return False
     return not weight.is_inference() and _torch.memory_holders(weight) == 1
 

@@ -177,7 +177,7 @@ class CudaGraphs:
                 if not buffer.is_lent_as(tensor):
                     if not buffer.has_copy_of(tensor, name):
                         buffer.fill(tensor, stream, for_several=at in slot.shared_inputs)
-                    buffer.count_reader(name)
+                    buffer.count_reader(name, tensor, is_last=at not in slot.shared_inputs)
                 elif is_hooked:
                     buffer.stop_lender()
             outputs = slot.buffers[len(inputs) :]

@@ -60,11 +60,15 @@ class Buffer:
     def fill(self, tensor: Tensor, stream: Any, *, for_several: bool) -> None:
         self.clear(stream)
         self.tensor.copy_(tensor)
+        if for_several and tensor.is_cuda:
+            tensor.record_stream(stream)  # The allocator ignores the caller's own call of this while it is stamped.
         if for_several and (stamp := SEALS.stamp(tensor)):
             self._copy_of, self._readers = (stamp, int(tensor.storage_offset())), set()
 
-    def count_reader(self, reader: str) -> None:
+    def count_reader(self, reader: str, tensor: Tensor, *, is_last: bool) -> None:
         self._readers.add(reader)
+        if is_last and self._copy_of is not None:
+            tensor.data_ptr()  # which takes the stamp off the caller's tensor
 
 
 class Buffers:

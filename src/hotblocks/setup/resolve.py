@@ -15,7 +15,7 @@ from hotblocks.byte_sizes import format_size
 from hotblocks.errors import HotblocksError
 from hotblocks.memory.activations import Picture
 from hotblocks.memory.budget import Budget
-from hotblocks.memory.offload import has_streamed_weights
+from hotblocks.memory.offload import check_has_values, has_streamed_weights
 from hotblocks.memory.plans import Plan
 from hotblocks.model import attention, offload_hooks
 from hotblocks.model.casting import weights_to_cast
@@ -94,12 +94,19 @@ def resolve(
 
     picture = (picture or Picture()).or_defaults(model.kind)
     budget, plan, servings = None, None, {}
+    for pager in pagers_of(modules):
+        pager.release()  # An arena would count as used memory. It comes back at the model's next call.
+    if name_in_pipeline:
+        _check_fits_pipeline(modules, options, placement)
     if options.bundle is not None:
         servings = _admit_bundle(model, options, placement, picture)
         options = replace(options, memory=None)
     elif options.memory is not None:
         budget = Budget(options.memory, picture, caches_steps=options.step_cache is not None)
         plan = make_plan(modules, budget, options, placement)
+        for name, module in modules.items() if model.has_weights and hooked_device is None else ():
+            if plan.phase_of(name):
+                check_has_values(module)
         if plan.streams and options.memory.is_auto:
             notes.append(f"Chose memory={format_size(plan.weight_bytes)}: the whole model would leave too little free.")
     components = {each.name: _set_up(each, model, options, plan, servings.get(each.name)) for each in model.components}
@@ -121,14 +128,35 @@ def placement_for_loading(options: Options, *, has_vae: bool) -> Placement:
 def make_plan(modules: dict[str, nn.Module], budget: Budget, options: Options, placement: Placement) -> Plan:
     """The plan for the components as they will be once they are placed, cast and quantised."""
     device = placement.device or main_weight(modules).device
-    replaced: dict[int, tuple[int, ...]] = {}
-    modules = dict(modules) if placement.device else on_device(modules, device)
+    modules, replaced = _as_quantized(modules if placement.device else on_device(modules, device), options, placement)
+    return budget.plan(modules, device, placement.dtype, replaced)
+
+
+def _check_fits_pipeline(own: dict[str, nn.Module], options: Options, placement: Placement) -> None:
+    """Plan a pipeline's budget with one of its components as it will be, which may be refused."""
+    (pager,), (module,) = pagers_of(own)[:1], own.values()
+    if placement.device not in (None, main_weight(own).device):
+        return
+    dtype, (changed, quantized) = placement.dtype, _as_quantized(own, options, placement)
+    cast = {id(each): (each.numel() * dtype.itemsize,) for each in weights_to_cast(module, dtype) if dtype}
+    modules = {
+        name: next(iter(changed.values())) if each is module else each for name, each in pager.components.items()
+    }
+    device = main_weight(modules).device
+    pager.budget.plan(on_device(modules, device), device, None, {**cast, **quantized})
+
+
+def _as_quantized(
+    modules: dict[str, nn.Module], options: Options, placement: Placement
+) -> tuple[dict[str, nn.Module], dict[int, tuple[int, ...]]]:
+    """The modules to plan for and, by the `id` of each weight that is to be quantised, the bytes that replace it."""
+    modules, replaced = dict(modules), dict[int, tuple[int, ...]]()
     for name, denoiser in denoisers_of(modules).items() if options.quantize else ():
         if quantize.exact_format(denoiser):
             modules[name] = _outline(denoiser)
             quantize.take_over(modules[name])
         replaced |= quantize.future_sizes(modules[name], str(options.quantize), placement.dtype)
-    return budget.plan(modules, device, placement.dtype, replaced)
+    return modules, replaced
 
 
 def _outline(model: nn.Module) -> nn.Module:

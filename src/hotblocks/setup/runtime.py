@@ -74,6 +74,9 @@ class Runtime:
             self.pager.start(modules, plan)
         elif self.pager and setup.name_in_pipeline:
             self.pager.rejoin(setup.name_in_pipeline, *modules.values())
+        for name, module in modules.items():  # last, since only now has the pager read in the weights that stay
+            if setup.components[name].is_channels_last and (installed := state_of(module)):
+                installed.channels_last = channels_last.install(module)
         return model
 
     def _install(self, module: nn.Module, own: ComponentSetup, setup: Setup) -> ComponentState:
@@ -84,8 +87,6 @@ class Runtime:
         state = install(module, own.name, own.options, self, cut=own.is_cut)
         if own.serving:
             own.serving.install(state)
-        if own.is_channels_last:
-            state.channels_last = channels_last.install(module)
         parallel.install(module, state, is_split=own.is_split, tells=not own.is_eager_by_design)
         if of_attention and not own.serving and setup.options.backend not in ENGINE_NAMES:
             state.note(f"{own.name}: {of_attention}")

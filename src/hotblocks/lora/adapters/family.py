@@ -154,7 +154,7 @@ class Families:
                 return Adaptation(own)
             padding = self._padding_for(kind, adapted)
             layers = {path: layer for path, layer in own.layers.items() if path in padding.paths}
-            owner = block if own.terms and may_have_its_own(block) else None
+            has_its_own = bool(own.terms) and may_have_its_own(block)
             workspace = self._workspace(kind, padding, layers, owner) if layers else None
             return Adaptation(own, workspace, None if own.terms else adapted[0])
 
@@ -179,6 +179,9 @@ class Families:
         device = next(iter(layers.values())).weight.device
         workspaces = self._workspaces[kind][1]
         key = (device, *((path, layer.weight.shape) for path, layer in layers.items()))
+        for moved in [old for old in workspaces if old[0] is block and old[1] != key]:
+            del workspaces[moved]
+        owner = block if has_its_own else None
         if owner is not None and (owner, key) not in workspaces:
             free, total = free_and_total(device)
             owner = owner if free > _LEAST_FREE_SHARE * total else None
