@@ -217,7 +217,8 @@ def _check_attention(modules: dict[str, nn.Module], options: Options, placement:
 
 def _admit_bundle(model: Description, options: Options, placement: Placement, picture: Picture) -> dict[str, Serving]:
     """The components that will run from the bundle. It is refused unless it was made from them."""
-    modules, bundle = model.modules, open_bundle(str(options.bundle))
+    assert options.bundle is not None
+    modules, bundle = model.modules, open_bundle(options.bundle)
     if options.backend not in ("auto", backend := bundle.manifest["backend"]):
         raise bundle.refusal(f"it is for the {backend} back end, not {options.backend}. Leave backend out")
     device = placement.device or main_weight(modules).device
