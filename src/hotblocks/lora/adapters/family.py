@@ -155,7 +155,7 @@ class Families:
             padding = self._padding_for(kind, adapted)
             layers = {path: layer for path, layer in own.layers.items() if path in padding.paths}
             has_its_own = bool(own.terms) and may_have_its_own(block)
-            workspace = self._workspace(kind, padding, layers, owner) if layers else None
+            workspace = self._workspace(block, padding, layers, has_its_own) if layers else None
             return Adaptation(own, workspace, None if own.terms else adapted[0])
 
     def _padding_for(self, kind: type, adapted: list[BlockAdapters]) -> Padding:
@@ -173,7 +173,8 @@ class Families:
             key=lambda padding: padding.rank * len(padding.paths),
         )
 
-    def _workspace(self, kind: type, padding: Padding, layers: dict[str, Any], owner: nn.Module | None) -> Workspace:
+    def _workspace(self, block: nn.Module, padding: Padding, layers: dict[str, Any], has_its_own: bool) -> Workspace:
+        kind = type(block)
         if kind not in self._workspaces or self._workspaces[kind][0] != padding:
             self._workspaces[kind] = (padding, {})
         device = next(iter(layers.values())).weight.device
