@@ -56,6 +56,8 @@ class MemoryLimit:
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one call, parsed. After `from_keywords` they are only read."""
+
     device: str | torch.device | None = _option(None, "Where to compute: auto, cpu, cuda, cuda:1, mps.")
     dtype: str | torch.dtype | None = _option(None, "The weights' precision: auto, fp32, bf16 or fp16.")
     memory: MemoryLimit | None = _option(

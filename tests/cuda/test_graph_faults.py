@@ -8,9 +8,10 @@ import pytest
 import torch
 from stand_in_gpu import counted
 from torch import nn
+from toy_models import Block, Stack, tokens
 
 import hotblocks
-from hotblocks import HotblocksWarning
+from hotblocks import HotblocksWarning, _torch
 from hotblocks.runtime.accelerator import CudaGraphPool
 from hotblocks.runtime.cuda_graphs import MOST_SHAPES
 
@@ -157,3 +158,32 @@ def test_callers_on_two_streams_wait_for_each_other():
         steps(model, count=1)
     assert (found["replays"], found["captures"]) == (3, 0)
     assert found["stream_waits"] >= 2  # for the last replay, and for the readers of what it lent
+
+
+def test_a_tensor_that_all_blocks_are_given_is_handed_back_unmarked():
+    """The allocator ignores `record_stream` on a tensor that is marked copy-on-write."""
+
+    class Scaled(Block):
+        def forward(self, x, scale):
+            return super().forward(x) * scale
+
+    model = hotblocks.optimize(Stack(Scaled), device="cuda", backend="eager", cuda_graphs=True, strict=True)
+    x, scale = tokens().cuda(), tokens().cuda()
+    model(x, scale), model(x, scale)
+    with counted() as found:
+        model(x, scale)
+    assert (found["device_copies"], _torch.is_marked_unwritten(scale)) == (3, False)
+
+
+def test_a_streaming_model_is_given_the_same_room_when_it_is_optimised_again(monkeypatch):
+    release_memory()
+    monkeypatch.setenv("STAND_IN_MIB", str(torch.cuda.memory_reserved() // 2**20 + 3000))
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, 2**15), nn.Linear(2**15, WIDTH)) for _ in range(12)))
+    model.to_empty(device="cpu").eval()
+    monkeypatch.setattr("hotblocks.memory.activations.denoising_bytes", lambda *_: (3000 - 512 - 120) * 2**20)
+    budgets = []
+    for _ in range(2):
+        steps(hotblocks.optimize(model, device="cuda", memory="auto", compile=False), count=1)
+        budgets.append(hotblocks.report(model).plan["budget_bytes"])
+    assert hotblocks.report(model).bytes_moved_per_step and budgets[1] > 0.6 * budgets[0]

@@ -64,7 +64,15 @@ def test_lora_factors_are_copied_only_after_a_change(cuda_graphs):
 def test_convolution_weights_are_channels_last_until_they_are_restored():
     model = hotblocks.optimize(hollow_model(UNET))
     assert model.conv_out.weight.is_contiguous(memory_format=torch.channels_last)
-    assert all(weight.is_contiguous() for weight in hotblocks.restore(model).parameters())
+    assert all(weight.is_contiguous() for weight in hotblocks.restore(model.train()).parameters())
+
+
+def test_a_loaded_unet_is_channels_last_too_and_a_loras_factors_are_not(saved, tmp_path):
+    unet = hotblocks.load(saved("sd"), device="cuda").unet
+    assert not unet.conv_out.weight.is_contiguous()
+    unet.add_adapter(peft.LoraConfig(r=2, target_modules=["conv1"]))
+    hotblocks.optimize(unet.eval()).save_lora_adapter(tmp_path)
+    assert not unet.conv_out.weight.is_contiguous()
 
 
 @pytest.mark.parametrize("why", ["training", "shared", "foreign"])

@@ -530,3 +530,14 @@ def test_strict_refuses_gradients_through_streamed_blocks():
     model, _ = streamed(strict=True)
     with torch.enable_grad(), pytest.raises(HotblocksError, match="while gradients are on"):
         model(tokens())
+
+
+def test_a_wrapper_round_forward_runs_once_in_the_call_that_plans_again():
+    model, twin = with_twin(Stack(depth=8), memory="2KiB")
+    inner = model.forward
+    model.forward = lambda x: 2 * inner(x)
+    for _ in range(3):
+        for each in (model, twin):
+            each.blocks[1].linear.weight = nn.Parameter(-each.blocks[1].linear.weight.detach().clone())
+        assert_matches(model(tokens()), 2 * twin(tokens()))
+    assert hotblocks.report(model).bytes_moved_per_step

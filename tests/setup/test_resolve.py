@@ -1,6 +1,7 @@
 """Deciding changes nothing, a refused call leaves the model as it was, and a dry run decides as a real one does."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -65,6 +66,27 @@ def test_a_refused_call_leaves_the_model_as_it_was(options, words, was_optimized
         hotblocks.optimize(model, **{"dtype": "bf16", **options})
     assert everything_in(model) == before
     assert_matches(model(tokens()), twin(tokens()))
+
+
+def test_a_component_that_would_outgrow_its_pipelines_budget_is_refused_as_it_is():
+    pipe = build("wan")
+    with pytest.raises(HotblocksError) as refusal:
+        hotblocks.optimize(pipe, dtype="bf16", memory="16B")
+    smallest = re.findall(r"[\d.]+[KM]iB", str(refusal.value))[-1]
+    hotblocks.optimize(pipe, dtype="bf16", memory=smallest, backend="eager")
+    before = everything_in(pipe)
+    with pytest.raises(HotblocksError, match=r"at least|smallest"):
+        hotblocks.optimize(pipe.transformer, dtype="fp64")
+    assert everything_in(pipe) == before
+
+
+def test_weights_with_no_values_are_refused_before_the_others_are_rounded():
+    model = Stack(depth=8)
+    model.blocks[1].to("meta")
+    before = everything_in(model)
+    with pytest.raises(HotblocksError, match="meta device"):
+        hotblocks.optimize(model, dtype="bf16", memory="1KiB")
+    assert everything_in(model) == before
 
 
 def test_a_refused_budget_leaves_torchaos_weights_as_they_were():

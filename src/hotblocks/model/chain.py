@@ -18,6 +18,8 @@ from hotblocks._torch import pytree
 
 
 class CallKind(enum.Enum):
+    """What a call is for, which decides whether a graph can serve it."""
+
     TRACED = enum.auto()  # Another tool, such as export or vmap, is recording or transforming it.
     TRAINING = enum.auto()  # Its result needs gradients.
     INFERENCE = enum.auto()

@@ -18,6 +18,8 @@ from hotblocks.model.wrappers import unwrap
 
 
 class Role(enum.Enum):
+    """The part that a model plays in a pipeline."""
+
     DENOISER = "denoiser"  # and any model that is none of the others
     CONTROL = "control"
     ENCODER = "encoder"
@@ -26,6 +28,8 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class Component:
+    """One model of a pipeline, or a module on its own."""
+
     name: str
     module: nn.Module
     holder: nn.Module  # what the user has: the module, or DDP or torch.compile round it

@@ -35,6 +35,8 @@ class GraphPool(Protocol):
 
 
 class CudaGraphPool:
+    """A `GraphPool` on a CUDA device."""
+
     def __init__(self, device: torch.device) -> None:
         card = torch.cuda.get_device_properties(device)
         per_cycle = _OPERATIONS_A_CYCLE.get((card.major, card.minor), 1024)
@@ -53,10 +55,14 @@ class CudaGraphPool:
             if stream != self._last_stream:
                 stream.wait_stream(self._last_stream)
                 self._last_stream = stream
+            if self._lane:
+                self._lane.last_user = stream
             yield stream
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         if self._lane is None:
+            if torch.cuda.get_allocator_backend() != "native":
+                raise RuntimeError("cuBLAS's workspace is safe only under torch's own allocator, not cudaMallocAsync")
             self._lane = _Lane.take(self._device, owner=self)
             # Dropped pools stay reserved until this, and the allocator cannot reclaim them while capturing.
             torch.cuda.empty_cache()
@@ -103,6 +109,7 @@ class _Lane:
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self.stream, self._memory = stream, torch.cuda.MemPool()
+        self.last_user = stream  # the stream on which a graph that holds those workspaces was last replayed
         self._owner: Callable[[], object] = lambda: None
 
     @classmethod
@@ -110,14 +117,16 @@ class _Lane:
         with cls._lock:
             lanes = cls._all[device]
             if lane := next((lane for lane in lanes if lane._owner() is None), None):
-                torch.cuda.synchronize(device)  # Its last owner's replays may still be running.
+                torch.cuda.current_stream().wait_stream(
+                    lane.last_user
+                )  # Its last owner's replays may still be running.
             else:
                 streams = (torch.cuda.Stream(device, _CAPTURE_PRIORITY) for _ in range(_STREAMS_OF_A_PRIORITY))
                 stream = next((new for new in streams if all(new != old.stream for old in lanes)), None)
                 if stream is None:
                     raise RuntimeError(f"graphs are kept for {len(lanes)} models or sizes already")
                 lanes.append(lane := cls(stream))
-            lane._owner = weakref.ref(owner)
+            lane._owner, lane.last_user = weakref.ref(owner), torch.cuda.current_stream()
             return lane
 
     def make_workspaces(self) -> None:

@@ -46,6 +46,8 @@ class _Stage:
 
 @dataclass
 class _Capture:
+    """One CUDA graph, with the addresses that it reads and writes."""
+
     replay: Callable[[], None]
     addresses: list[int]
     in_a_row: int
@@ -87,6 +89,8 @@ class _Tracker:
 
 
 class CudaGraphs:
+    """Captures and replays the blocks of one component."""
+
     def __init__(self, *, always: bool, notify: Callable[[str], None], note: Callable[[str], None]) -> None:
         self._always, self._notify, self._note = always, notify, note
         self._slots: dict[str, OrderedDict[Hashable, _Slot]] = defaultdict(OrderedDict)

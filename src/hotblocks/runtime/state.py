@@ -41,6 +41,8 @@ class Owner(Protocol):
 
 
 class ComponentState:
+    """The options, graphs and notes that the blocks of one component share."""
+
     def __init__(self, options: Options) -> None:
         ALL_STATES.add(self)
         self.runtime: Owner | None = None

@@ -42,6 +42,8 @@ from hotblocks.setup.placement import Placement, choose_placement
 
 @dataclass(frozen=True)
 class ComponentSetup:
+    """What has been decided for one component."""
+
     name: str  # in reports
     role: Role
     options: Options  # as they hold for this component: a text encoder is not compiled, and has no step cache
