@@ -10,6 +10,7 @@ import stand_in_gpu
 import tiny_pipelines
 import torch
 from hypothesis import settings
+from torch._export import utils as export_utils
 
 from hotblocks.compiler import worker
 
@@ -20,7 +21,12 @@ settings.load_profile("seeded")
 NEED_ENGINES = {"test_backends", "test_bench_engines", "test_export", "test_export_folders"}
 STARTUP = Path(__file__).parent / "support" / "startup"
 # These start first, so that no worker is left with one of them while the others have finished.
-LONGEST = ["test_every_model", "test_bench_training", "test_pipelines", "test_parallel", "test_main_job"]
+# The soak leads because it counts live objects, which is simplest in a new process.
+LONGEST = [
+    "test_soak", "test_pipelines", "test_parallel", "test_foreign_code", "test_bench", "test_main_job", "test_export",
+    "test_changes", "test_every_model", "test_training_ranks", "test_budgets", "test_training", "test_quantize",
+    "test_adapters",
+]  # fmt: skip
 
 
 def pytest_configure(config):
@@ -60,6 +66,22 @@ def shared_store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOTBLOCKS_CACHE", str(folder / "shared-store"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operators_listed_once():
+    """torch.export looks all composite operators up again for each namespace, which is a quarter of a small trace."""
+    with pytest.MonkeyPatch.context() as patch:
+        if look_up := getattr(export_utils, "_materialize_cpp_cia_ops", None):
+            patch.setattr(export_utils, "_materialize_cpp_cia_ops", functools.cache(look_up))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_objects_frozen():
+    """Spares each collection in this file the objects that earlier files left in caches."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -106,6 +106,7 @@ def test_perf_run_line_as_typed():
     ]
 
 
+@pytest.mark.slow
 def test_perf_run_line_on_a_cpu_keeps_the_rows_that_ran(cpu_without_half, monkeypatch, capsys):
     monkeypatch.setattr("hotblocks.bench.subject.free_bytes", lambda device: 2 * GIB)  # room for two workers
     flags = ["--backends=torch,onnx,dynamo,openvino", "--device=cpu", "--tiny", "--iterations=2"]

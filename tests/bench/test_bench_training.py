@@ -65,7 +65,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("flags", [pytest.param(QUICK, id="quick"), slow([], codegen=True, id="as typed")])
+@pytest.mark.parametrize("flags", [slow(QUICK, id="quick"), slow([], codegen=True, id="as typed")])
 def test_torchbench_line_on_a_cpu(flags, tmp_path, capsys):
     assert main([*ON_CPU, *flags, "--output=speedup.csv"]) == 0
     out = capsys.readouterr().out

@@ -320,7 +320,7 @@ PATCHES = {
 
 
 @pytest.mark.filterwarnings("ignore::hotblocks.HotblocksWarning")
-@pytest.mark.parametrize("patch", PATCHES)
+@pytest.mark.parametrize("patch", [slow(name) if name == "a layer's forward" else name for name in PATCHES])
 def test_a_patch_of_library_code_takes_effect_and_so_does_what_it_reads(patch, monkeypatch):
     block, twin = with_twin(stock_block())
     results = [[block(tokens()) for _ in range(3)][-1]]
@@ -741,7 +741,8 @@ STEPS = [
 
 
 @pytest.mark.filterwarnings("ignore::hotblocks.HotblocksWarning")
-@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
 def test_any_sequence_of_changes_gives_eagers_result_after_each(seed):
     (block, twin), dice, done, results = with_twin(stock_block()), random.Random(seed), [], []
     with pytest.MonkeyPatch.context() as patch:

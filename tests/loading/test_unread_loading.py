@@ -12,6 +12,7 @@ import diffusers
 import pytest
 import torch
 import transformers
+from marks import slow
 from safetensors.torch import load_file, save_file
 from tiny_pipelines import NAMES, build
 
@@ -117,7 +118,7 @@ def test_each_model_equals_the_librarys(saved, name):
             check(stored, dtype)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name if name in ("flux", "qwen_edit") else slow(name) for name in NAMES])
 def test_each_model_equals_the_librarys_from_shards_of_a_bf16_variant(tmp_path, name):
     build(name).to(torch.bfloat16).save_pretrained(tmp_path, variant="bf16", max_shard_size="40KB")
     models = open_checkpoint(tmp_path).models.values()

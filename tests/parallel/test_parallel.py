@@ -37,7 +37,10 @@ def two_ranks(request, tmp_path_factory):
     return torchrun("-m", "rank_cases", tmp_path_factory.mktemp("ranks"), *cases, seconds=900)
 
 
-@pytest.mark.parametrize("case", [slow(case) if case.startswith("every_model") else case for case in CASES])
+SLOW_CASES = {"every_model_with_a_plan_matches_or_is_refused", "ranks_that_take_different_paths_stay_in_step"}
+
+
+@pytest.mark.parametrize("case", [slow(case) if case in SLOW_CASES else case for case in CASES])
 def test_on_two_ranks(two_ranks, case):
     status, out, err = two_ranks
     assert status == 0 and f"{case}: passed" in out, out + err

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import toy_models
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from marks import needs_torchscript
 from tiny_pipelines import build
@@ -337,6 +337,7 @@ def test_sizes_that_are_equal_by_chance_are_not_tied(store):
 def test_any_sizes_strides_and_aliasing_match_eager():
     model, twin = with_twin(Stack(Attends, depth=2), strict=True)
 
+    @settings.get_profile("traced")
     @given(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9), st.sampled_from(["plain", "strided", "same"]))
     def check(batch, length, context_length, layout):
         x = tokens(length, batch)

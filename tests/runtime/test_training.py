@@ -163,11 +163,12 @@ def test_later_changes_take_effect():
     assert relative_rmse(after["loss"], before["loss"]) > 0.1
 
 
-def test_a_copy_trains_its_own_weights():
-    model, twin = with_twin(denoiser("ddpm"), strict=True)
-    step(model, "ddpm")
+@pytest.mark.parametrize("name", ["wan", slow("ddpm")])
+def test_a_copy_trains_its_own_weights(name):
+    model, twin = with_twin(denoiser(name), strict=True)
+    step(model, name)
     model.zero_grad()
-    assert_same_step(step(copy.deepcopy(model), "ddpm"), step(twin, "ddpm"))
+    assert_same_step(step(copy.deepcopy(model), name), step(twin, name))
     assert all(weight.grad is None for weight in model.parameters())
 
 
@@ -211,9 +212,10 @@ def test_a_budget_is_refused(memory):
         model(tokens())
 
 
-def test_a_loaded_pipeline_trains(saved):
-    model = hotblocks.load(saved("ddpm"), device="cpu", backend="eager", strict=True).unet.train()
-    assert_same_step(step(model, "ddpm"), step(denoiser("ddpm"), "ddpm"))
+@pytest.mark.parametrize(("name", "part"), [("wan", "transformer"), slow("ddpm", "unet")])
+def test_a_loaded_pipeline_trains(name, part, saved):
+    model = getattr(hotblocks.load(saved(name), device="cpu", dtype="fp32", backend="eager", strict=True), part).train()
+    assert_same_step(step(model, name), step(denoiser(name), name))
 
 
 def test_cuda_graphs_are_not_dropped_in_silence():

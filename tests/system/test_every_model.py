@@ -17,9 +17,10 @@ from marks import slow
 import hotblocks
 
 # fmt: off
-# Many other tests run SD, Qwen-Image and Wan, resident and streamed.
-QUICK = ["sd3", "flux", "ltx", "sana", "pixart", "dit", "controlnet", "controlnet_flux"]
+# Many other tests run SD, Flux, Qwen-Image and Wan, resident and streamed.
+QUICK = ["sana", "pixart", "controlnet"]
 SLOW = [
+    "sd3", "flux", "ltx", "dit", "controlnet_flux",
     "sd", "sdxl", "flux2", "qwen_image", "z_image", "wan", "hunyuan_video", "cogvideox", "controlnet_sd3",
     "controlnet_qwen_image", "controlnet_sana", "controlnet_hunyuan_dit", "cogview3", "cogview4", "ernie_image",
     "glm_image", "lumina", "omnigen", "prx", "chronoedit", "sana_video", "stable_audio", "prior", "auraflow", "bria",
@@ -94,15 +95,15 @@ def test_the_script_resumes_and_keeps_the_introduction(tmp_path, monkeypatch):
 
 def test_a_partial_run_keeps_the_other_rows(tmp_path):
     page, failure = tmp_path / "models.md", {"error": "the worker process died"}
-    rows = [heading("flux", "aoti") | failure, heading("wan", "eager") | failure, heading("pixart", "eager") | failure]
+    rows = [heading("sana", "aoti") | failure, heading("wan", "eager") | failure, heading("pixart", "eager") | failure]
     table.write(page, rows)
-    table.write(page, [checked("pixart"), checked("flux")])
+    table.write(page, [checked("pixart"), checked("sana")])
     assert page.read_text().endswith(table.render([*rows[:2], checked("pixart")]))
     assert "1 pass, 2 do not" in page.read_text()
 
     page.write_text(older := page.read_text().replace(versions()["diffusers"], "0.1.0"))
-    with pytest.raises(table.OtherVersionsError, match="2 of its rows, such as flux"):
-        table.write(page, [checked("pixart"), checked("flux")])
+    with pytest.raises(table.OtherVersionsError, match="2 of its rows, such as sana"):
+        table.write(page, [checked("pixart"), checked("sana")])
     assert page.read_text() == older
     table.write(page, rows)
     assert page.read_text().endswith(table.render(rows))

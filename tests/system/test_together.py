@@ -10,11 +10,8 @@ from together.check import Outcome, check
 
 import hotblocks
 
-# With everything on. tests/rank_cases.py adds one on two ranks, and the soak runs Flux.
-QUICK = [
-    BY_NAME["sd-streamed-cuda_graphs-step_cache-int8-lora-cold"],
-    BY_NAME["qwen_image-streamed-cuda_graphs-step_cache-int4-lora-cold"],
-]
+# A UNet with everything on. The soak does the same for a transformer.
+QUICK = [BY_NAME["sd-streamed-cuda_graphs-step_cache-int8-lora-cold"]]
 WARM = BY_NAME["wan-streamed-cuda_graphs-step_cache-fp8-lora-warm"]
 
 
