@@ -63,7 +63,7 @@ def test_the_checkpoint_holds_the_workloads_weights(name, tmp_path):
 
 
 @pytest.mark.parametrize("peer", ["diffusers", "accelerate"])
-@pytest.mark.parametrize("name", ["flux", "sd_unet"])
+@pytest.mark.parametrize("name", ["flux", pytest.param("sd_unet", marks=pytest.mark.slow)])
 def test_a_peer_offloads_some_blocks_and_gives_eagers_output(peer, name, tmp_path):
     subject = written(name, tmp_path / "checkpoint")
     model = BUDGET_PEERS[peer].load(subject, tmp_path / "own", False)

@@ -37,7 +37,11 @@ def two_ranks(request, tmp_path_factory):
     return torchrun("-m", "rank_cases", tmp_path_factory.mktemp("ranks"), *cases, seconds=900)
 
 
-SLOW_CASES = {"every_model_with_a_plan_matches_or_is_refused", "ranks_that_take_different_paths_stay_in_step"}
+SLOW_CASES = {
+    "every_model_with_a_plan_matches_or_is_refused",
+    "ranks_that_take_different_paths_stay_in_step",
+    "wan_is_split_streamed_cached_quantised_and_adapted",
+}
 
 
 @pytest.mark.parametrize("case", [slow(case) if case in SLOW_CASES else case for case in CASES])

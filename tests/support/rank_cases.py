@@ -203,7 +203,7 @@ def ranks_that_take_different_paths_stay_in_step(folder):
 
 @case
 def wan_is_split_streamed_cached_quantised_and_adapted(folder):
-    """One cell of the matrix, in a start that `make test` makes anyway."""
+    """One cell of the matrix, with most features on."""
     assert check_as_a_rank(BY_NAME["wan-streamed-step_cache-int8-lora-context-cold"], folder).problems == []
 
 

@@ -62,9 +62,7 @@ def draw(pipe, call, request):
     return pipe(**request, **scale, num_inference_steps=3, generator=generator, output_type="pt").images.cpu()
 
 
-@pytest.mark.parametrize(
-    ("device", "calls"), [("cpu", 4 * ROUND), slow("cpu", CALLS), pytest.param("cuda", CALLS, marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize(("device", "calls"), [slow("cpu", CALLS), pytest.param("cuda", CALLS, marks=pytest.mark.gpu)])
 def test_many_calls_with_changing_shapes_and_adapters(device, calls, tmp_path, monkeypatch, caplog):
     # Weights come by the CPU's real link, whose thread and files are among what could leak.
     monkeypatch.setitem(GRAPH_POOLS, "cpu", SimulatedPool)

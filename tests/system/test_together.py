@@ -10,8 +10,11 @@ from together.check import Outcome, check
 
 import hotblocks
 
-# A UNet with everything on. The soak does the same for a transformer.
-QUICK = [BY_NAME["sd-streamed-cuda_graphs-step_cache-int8-lora-cold"]]
+# A UNet and a transformer, with everything on.
+QUICK = [
+    BY_NAME["sd-streamed-cuda_graphs-step_cache-int8-lora-cold"],
+    BY_NAME["qwen_image-streamed-cuda_graphs-step_cache-int4-lora-cold"],
+]
 WARM = BY_NAME["wan-streamed-cuda_graphs-step_cache-fp8-lora-warm"]
 
 
