@@ -10,7 +10,6 @@ import stand_in_gpu
 import tiny_pipelines
 import torch
 from hypothesis import settings
-from torch._export import utils as export_utils
 
 from hotblocks.compiler import worker
 
@@ -65,15 +64,6 @@ def shared_store(tmp_path_factory):
         folder = folder.parent  # that of all the workers
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOTBLOCKS_CACHE", str(folder / "shared-store"))
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def operators_listed_once():
-    """torch.export looks all composite operators up again for each namespace, which is a quarter of a small trace."""
-    with pytest.MonkeyPatch.context() as patch:
-        if look_up := getattr(export_utils, "_materialize_cpp_cia_ops", None):
-            patch.setattr(export_utils, "_materialize_cpp_cia_ops", functools.cache(look_up))
         yield
 
 

@@ -129,7 +129,7 @@ class Families:
     def __init__(self) -> None:
         self._readings: dict[type, dict[nn.Module, BlockAdapters | None]] = defaultdict(dict)
         self._paddings: dict[type, list[Padding]] = defaultdict(list)
-        self._workspaces: dict[type, tuple[Padding, dict[Hashable, Workspace]]] = {}
+        self._workspaces: dict[type, tuple[Padding, dict[tuple[nn.Module | None, Hashable], Workspace]]] = {}
         self._lock = threading.Lock()
 
     def add(self, block: nn.Module) -> None:
