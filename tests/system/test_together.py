@@ -9,6 +9,7 @@ from together.cells import ALONE, BY_NAME, CELLS, REFUSED, VALUES, Cell, all_pai
 from together.check import Outcome, check
 
 import hotblocks
+from hotblocks.setup import conflicts
 
 # A UNet and a transformer, with everything on.
 QUICK = [
@@ -57,6 +58,17 @@ def test_every_pair_is_in_a_cell_that_matched_or_is_itself_refused():
     for pair, reason in REFUSED.items():
         alone = [result for cell, result in results.items() if cell.pairs() & REFUSED.keys() == {pair}]
         assert alone and all(result.startswith("refused: ") and reason in result for result in alone)
+
+
+def test_the_page_lists_the_options_that_are_refused_together():
+    assert conflicts.markdown_table() in table.PAGE.read_text(), "run `make matrix`"
+
+
+def test_writing_the_page_brings_that_list_up_to_date(tmp_path):
+    page = tmp_path / "together.md"
+    page.write_text(table.PAGE.read_text().replace(conflicts.markdown_table(), "| An older | table |"))
+    table.write(page, dict.fromkeys(CELLS, Outcome()), "cpu", "eager")
+    assert page.read_text().partition(table.MARKER)[0] == table.PAGE.read_text().partition(table.MARKER)[0]
 
 
 def test_the_page_is_what_its_results_give():
