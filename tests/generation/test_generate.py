@@ -310,3 +310,10 @@ def test_help_lists_the_options_and_imports_no_torch():
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert all(flag in result.stdout for flag in ("--no-cuda-graphs", "--memory", "--layerwise-offload"))
     assert "torch" not in [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
+
+
+def test_a_dry_run_says_what_was_chosen(command):
+    [note] = command.outcome("ddpm", "--dry-run", "--dtype", "auto")["notes"]
+    assert note.startswith("Chose float32")
+    assert command.run("ddpm", "--dry-run", "--dtype", "auto") == 0
+    assert command.out.splitlines()[-1] == note
