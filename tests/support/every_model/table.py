@@ -70,6 +70,7 @@ def _line(row):
         remarks.insert(0, "Compiled whole when resident.")
     sentences = (re.sub(r"\s+", " ", remark).replace("|", r"\|").rstrip(".") for remark in remarks if remark)
     text = " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in dict.fromkeys(sentences))
+    text = re.sub(r"[^\s(]*/site-packages/", "", text)
     graphs = "; ".join(dict.fromkeys(counts))
     cells = [f"`{recipe.class_name}`", recipe.name, row["backend"], *verdicts, graphs, identical, text]
     return f"| {' | '.join(cells)} |"
