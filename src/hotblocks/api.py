@@ -32,7 +32,7 @@ def optimize(model: Model, **options: Any) -> Model:
     `attention`, `step_cache` and `quantize`. With none, it keeps device and dtype, and does nothing lossy.
     """
     chosen = Options.from_keywords(options)
-    setup = resolve(describe(model), chosen)  # makes every refusal, and changes nothing
+    setup = resolve(describe(model), chosen)  # makes every refusal, and changes no weight or module
     return Runtime.of(model, setup).apply(model, setup)
 
 

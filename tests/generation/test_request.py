@@ -5,9 +5,11 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from command_line import assert_same, plain
 from tiny_pipelines import build
 
+from hotblocks import HotblocksError
 from hotblocks.generation.model import load_model, resolve_model
 from hotblocks.generation.request import ModelSpec, Request
 from hotblocks.options import Options
@@ -27,6 +29,13 @@ def test_one_load_serves_many_requests_and_keeps_nothing_of_them(saved):
     np.testing.assert_array_equal(model.generate(first, 0), before)
     assert model.record(first, 0, before.shape)["negative_prompt"] is None
     assert model.identity(replace(first, prompt="b")) == identity != model.identity(other)
+    with pytest.raises(HotblocksError, match="another model, scheduler or LoRA"):
+        model.generate(replace(first, model=replace(first.model, scheduler="euler")), 0)
+
+
+def test_a_lossy_option_is_recorded_however_the_spec_was_made():
+    spec = ModelSpec("any", Options.from_keywords({"step_cache": "fast", "quantize": "int8"}))
+    assert spec.recorded_options == {"step_cache": "fast", "quantize": "int8"}
 
 
 def test_a_model_is_resolved_with_notes_and_needs_no_prompt(saved):

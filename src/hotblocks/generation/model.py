@@ -68,6 +68,8 @@ class OpenedModel:
         return cls(spec, checkpoint, follows)
 
     def bind(self, request: Request) -> Arguments:
+        if not request.model.loads_as(self.spec):
+            raise HotblocksError("This request is for another model, scheduler or LoRA than is loaded. Load it first.")
         return Arguments(self.checkpoint.pipeline_class, request, follows_image=self.follows_image)
 
     def check_loras(self) -> None:
@@ -122,8 +124,11 @@ def load_model(request: Request, progress: Progress, destination: Destination | 
     arguments.check_complete()
     if destination is not None:
         destination.check_kind(video=arguments.makes_video)
-    spec = replace(spec, lora=spec.lora and spec.lora.downloaded(), loras=[each.downloaded() for each in spec.loras])
-    replace(opened, spec=spec).check_loras()
+    # A preset's or --lora-path's is checked before the others are downloaded.
+    own = replace(spec, lora=spec.lora and spec.lora.downloaded(), loras=())
+    replace(opened, spec=own).check_loras()
+    spec = replace(own, loras=[each.downloaded() for each in spec.loras])
+    replace(opened, spec=replace(spec, lora=None)).check_loras()
     if checks_first:
         opened = OpenedModel.open(request, headers_only=False)
     return replace(opened, spec=spec).load(request, progress)
@@ -188,9 +193,9 @@ class LoadedModel:
             "frames": shape[1] if arguments.makes_video else None,
             "fps": arguments.given.get("fps", DEFAULT_FPS) if arguments.makes_video else None,
             "vae": [mode for mode in ("tiling", "slicing") if getattr(vae, f"use_{mode}", False)],
-            "step_cache": spec.given_options.get("step_cache"),
-            "quantize": spec.given_options.get("quantize"),
-            "options": spec.given_options,
+            "step_cache": spec.recorded_options.get("step_cache"),
+            "quantize": spec.recorded_options.get("quantize"),
+            "options": spec.recorded_options,
             "offload": spec.given_offload,
             "versions": package_versions(),
             "seed": seed,
@@ -205,7 +210,9 @@ class LoadedModel:
         spec, checkpoint, arguments = self.opened.spec, self.opened.checkpoint, self.bind(request)
         loras = [(lora.to_dict(), _stamp(lora.path)) for lora in (spec.lora, *spec.loras) if lora and lora.path]
         # A named attention back end counts, since some quantise.
-        options = {name: value for name, value in spec.given_options.items() if (name, value) != ("attention", "auto")}
+        options = {
+            name: value for name, value in spec.recorded_options.items() if (name, value) != ("attention", "auto")
+        }
         return digest(
             {
                 "model": [checkpoint.commit, arguments.name, *_model_files(checkpoint)],

@@ -42,6 +42,23 @@ class ModelSpec:
     given_options: dict[str, Any] = field(default_factory=dict)
     given_offload: dict[str, Any] | None = None
 
+    @property
+    def recorded_options(self) -> dict[str, Any]:
+        """The given options, with each one that changes the picture as `options` has it, however this was made."""
+        options = self.options
+        lossy = {"step_cache": options.step_cache, "quantize": options.quantize, "attention": options.attention}
+        return self.given_options | {name: str(value) for name, value in lossy.items() if value not in (None, "auto")}
+
+    def loads_as(self, other: ModelSpec) -> bool:
+        """Whether both name the same weights, scheduler and adapters, whether or not these have been downloaded."""
+
+        def parts(spec: ModelSpec) -> list[Any]:
+            loras = [(each.repo or each.path, vars(each).get("scale")) for each in (spec.lora, *spec.loras) if each]
+            weights = [spec.source, spec.revision, spec.transformer, [*spec.controlnets], loras]
+            return [*weights, spec.preset, spec.scheduler, [*spec.vae_modes]]
+
+        return parts(self) == parts(other)
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -61,9 +78,6 @@ class Inputs:
             raise HotblocksError(f"--strength cannot be {self.strength:g}. Use more than 0, and at most 1.")
         if not all(0 <= scale <= 100 for scale in self.control_scale):
             raise HotblocksError("--control-scale is out of range. Use 0 to 100; most ControlNets want 0.5 to 1.")
-        for name, values in (("--control-scale", self.control_scale), ("--control-mode", self.control_mode)):
-            if len(values) > 1 and len(values) != len(self.control_image):
-                raise HotblocksError(f"{name} is given {len(values)} times. Give one, or one for each --control-image.")
 
     @cached_property
     def decoded(self) -> dict[str, Any]:
@@ -109,6 +123,10 @@ class Request:
     def __post_init__(self) -> None:
         if 0 < len(self.inputs.control_image) < len(self.model.controlnets):
             raise HotblocksError("Each --controlnet needs its own --control-image. Add one for each, in their order.")
+        inputs = self.inputs
+        for name, values in (("--control-scale", inputs.control_scale), ("--control-mode", inputs.control_mode)):
+            if len(values) > 1 and len(values) != len(inputs.control_image):
+                raise HotblocksError(f"{name} is given {len(values)} times. Give one, or one for each --control-image.")
 
     def settings(self) -> dict[str, Any]:
         """The settings that were given, apart from the model and the inputs."""
