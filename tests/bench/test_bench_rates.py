@@ -56,10 +56,13 @@ def test_the_interval_is_the_sign_tests(rounds, interval, confidence):
     assert (ours.speedup_interval, ours.speedup_confidence) == (interval, confidence)
 
 
+# It stays defined, since torch 2.11 cannot export anything once an operator that was used has been deleted.
+LIBRARY = torch.library.Library("hotblocks_0a1b", "DEF")
+
+
 def test_a_profile_gives_an_operator_what_it_calls_and_drops_its_hash():
-    library = torch.library.Library("hotblocks_0a1b", "DEF")
-    library.define("convolution(Tensor x) -> Tensor")
-    library.impl("convolution", lambda x: x @ x, "CPU")
+    LIBRARY.define("convolution(Tensor x) -> Tensor")
+    LIBRARY.impl("convolution", lambda x: x @ x, "CPU")
     x = torch.randn(8, 8)
 
     def step():

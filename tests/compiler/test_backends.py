@@ -137,12 +137,11 @@ def test_says_that_it_replays_no_cuda_graphs():
 
 
 def test_context_parallelism_is_refused_by_name():
-    from hotblocks.bundles.applying import prepare
-
     from hotblocks.options import Options
+    from hotblocks.setup import conflicts
 
     with pytest.raises(HotblocksError, match="The openvino back end cannot exchange tokens"):
-        prepare({}, Options(backend="openvino", parallel="context"), torch.device("cpu"))
+        conflicts.check(Options(backend="openvino", parallel="context"))
 
 
 def test_openvino_keeps_float32_exact():

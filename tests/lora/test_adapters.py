@@ -143,7 +143,7 @@ class TestOnAStack:
             add(models, name, r=rank)
             check(model, twin)
             assert sum(counts(model)) == graphs
-        assert model.blocks[0].forward._snapshot[0].substitutes["linear"].down.shape[0] == 32
+        assert model.blocks[0].forward.executor._snapshot[0].substitutes["linear"].down.shape[0] == 32
 
     @pytest.mark.parametrize("rank", [4, 1])
     def test_hot_swapping_through_data(self, rank):

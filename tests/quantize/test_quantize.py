@@ -136,10 +136,8 @@ def test_int8_takes_little_more_than_half_of_bf16():
             "unet": diffusers.UNet2DConditionModel(cross_attention_dim=768),
         }
     for name, model in models.items():
-        budget = hotblocks.memory.budget.Budget("1TiB", None)
-        whole, small = (
-            budget.plan({name: model}, torch.device("cpu"), torch.bfloat16, form) for form in (None, "int8")
-        )
+        budget, placement = Budget(MemoryLimit(size=2**40), None), Placement(torch.device("cpu"), torch.bfloat16)
+        whole, small = (make_plan({name: model}, budget, Options(quantize=form), placement) for form in (None, "int8"))
         assert small.weight_bytes < 0.55 * whole.weight_bytes
 
 

@@ -8,6 +8,7 @@ import functools
 import io
 import sys
 import threading
+import warnings
 
 import accelerate.hooks
 import diffusers.hooks
@@ -123,13 +124,7 @@ class HoldsObjects(Block):
         self.shift, self.set_shift = enclosed(0.0)
 
     def forward(self, x):
-        x = (
-            self.shift(self.activations[0](x))
-            + self.args.shift
-            + self.numbers[0].item()
-            + len(self.numbers[1])
-            + CONTEXT.get(0.0)
-        )
+        x = self.shift(self.activations[0](x)) + self.args.shift + self.numbers[0].item() + len(self.numbers[1])
         return super().forward(x) * self.slotted.factor * float(self.array[0]) + vars(LOCAL)["k"]
 
 
@@ -143,7 +138,6 @@ class HoldsObjects(Block):
         (HoldsObjects, lambda block, patch: block.numbers[0].fill_(2.0)),
         (HoldsObjects, lambda block, patch: block.numbers.__setitem__(1, torch.zeros(3))),
         (HoldsObjects, lambda block, patch: block.set_shift(2.0)),
-        (HoldsObjects, lambda block, patch: CONTEXT.set(CONTEXT.get(0.0) + 1)),
         (HoldsObjects, lambda block, patch: patch.setattr(LOCAL, "k", 2.0)),
         (HoldsObjects, lambda block, patch: block.array.fill(2.0)),
         (HoldsObjects, lambda block, patch: setattr(block.activations[0], "negative_slope", 0.9)),
@@ -156,6 +150,20 @@ def test_a_change_to_a_class_or_inside_an_attribute_takes_effect(block, change, 
         change(each.blocks[0], monkeypatch)
     assert not torch.allclose(twin(tokens()), before, atol=1e-3)
     assert_matches(model(tokens()), twin(tokens()))
+
+
+def test_a_context_variable_takes_effect_whether_or_not_dynamo_can_read_one():
+    class ReadsContext(Block):
+        def forward(self, x):
+            return super().forward(x) + CONTEXT.get(0.0)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* runs eager: Dynamo cannot take it")  # as on torch 2.11
+        model, twin = with_twin(Stack(ReadsContext, depth=1))
+        before = settled(model, tokens())
+        CONTEXT.set(CONTEXT.get(0.0) + 1)
+        assert not torch.allclose(twin(tokens()), before, atol=1e-3)
+        assert_matches(model(tokens()), twin(tokens()))
 
 
 def _rename_bias(layer):

@@ -88,7 +88,7 @@ def test_a_denoiser_that_hands_over_lets_its_memory_go():
     pipe = hotblocks.optimize(type(base)(**parts, boundary_ratio=0.7), compile=False, step_cache=EVERY_OTHER)
     picture("wan", pipe, num_inference_steps=12)
     assert all(record["skipped"] for record in hotblocks.report(pipe).step_cache.values())
-    assert not any(model.forward.cache.latest.branches for model in (pipe.transformer, pipe.transformer_2))
+    assert not any(model.forward.step.cache.latest.branches for model in (pipe.transformer, pipe.transformer_2))
 
 
 @pytest.mark.slow
@@ -347,7 +347,7 @@ def test_an_interrupted_picture_leaves_nothing_for_one_that_goes_on_from_there()
 def test_nothing_is_held_after_the_last_step(name):
     pipe = hotblocks.optimize(tiny_pipelines.build(name), compile=False, step_cache=EVERY_OTHER)
     picture(name, pipe)
-    assert not getattr(pipe, "unet" if name == "ddpm" else "transformer").forward.cache.latest.branches
+    assert not getattr(pipe, "unet" if name == "ddpm" else "transformer").forward.step.cache.latest.branches
 
 
 def test_a_stack_needs_no_other_graph_and_skipped_weights_stay_where_they_are(store):
@@ -428,7 +428,7 @@ def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name, c
         assert name not in QUICK and "step_cache cannot be used" in str(error)
         return
     # The timestep has to differ, and not to matter.
-    clock, cache = itertools.count(), model.forward.cache
+    clock, cache = itertools.count(), model.forward.step.cache
     run = cache.run
     cache.run = lambda call, timestep, *rest: run(call, next(clock), *rest)
     for _ in range(3):  # A model that goes through its blocks twice takes a step to learn that.

@@ -91,18 +91,18 @@ def choose_placement(options: Options, *, has_vae: bool, current: torch.device =
         device = own
     if options.device == "auto":
         notes.append(f"Chose {device}: {reason}.")
-    dtype = None
+    dtype, made_for = None, _dtype_of(bundle) if bundle else None
     if (asked := options.dtype) is not None:
         if asked == "auto" and (bundle or (backend == "onnx" and own.type == "cpu")):
-            asked = _dtype_of(bundle) if bundle else "float32"
+            asked = made_for or "float32"
             notes.append(
                 f"Chose {asked}: {'the bundle was made in it' if bundle else 'ONNX Runtime needs it on a CPU'}."
             )
         dtype, note = choose_dtype(asked, own, has_vae=has_vae)
         notes += [note] if note else []
         # Weights that were rounded to another dtype would never match the bundle again.
-        if bundle and dtype_name(dtype) != _dtype_of(bundle):
-            raise bundle.refusal(f"it was made for {_dtype_of(bundle)}, not {dtype_name(dtype)}. Use that dtype")
+        if bundle and dtype_name(dtype) != made_for:
+            raise bundle.refusal(f"it was made for {made_for}, not {dtype_name(dtype)}. Use that dtype")
     if bundle is None and options.compile and backend in ENGINES and (lack := ENGINES[backend].why_unusable(own)):
         raise HotblocksError(f"{lack[0].upper()}{lack[1:]}.")  # It was asked for by name, so eager would help nobody.
     return Placement(device, dtype, tuple(notes))
