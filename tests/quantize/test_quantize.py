@@ -23,11 +23,14 @@ from hotblocks import HotblocksError, HotblocksWarning, quantize
 from hotblocks.api import resolve_checkpoint
 from hotblocks.loading import open_checkpoint
 from hotblocks.memory import sources
+from hotblocks.memory.budget import Budget
 from hotblocks.memory.streams import STREAMS
-from hotblocks.options import QUANTIZE, Options
+from hotblocks.options import QUANTIZE, MemoryLimit, Options
 from hotblocks.quantize import formats
 from hotblocks.quantize.layers import Quantized
 from hotblocks.runtime.accelerator import GRAPH_POOLS
+from hotblocks.setup.placement import Placement
+from hotblocks.setup.resolve import make_plan
 
 pytestmark = [pytest.mark.filterwarnings("error::hotblocks.HotblocksWarning"), pytest.mark.usefixtures("no_grad")]
 

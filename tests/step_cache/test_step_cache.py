@@ -430,7 +430,7 @@ def test_every_model_repeats_a_step_that_changed_nothing_or_says_why_not(name, c
     # The timestep has to differ, and not to matter.
     clock, cache = itertools.count(), model.forward.step.cache
     run = cache.run
-    cache.run = lambda call, timestep, *rest: run(call, next(clock), *rest)
+    cache.run = lambda call, times, *rest: run(call, [next(clock)], *rest)
     for _ in range(3):  # A model that goes through its blocks twice takes a step to learn that.
         for output, expected in zip(tree_leaves(recipe.call(model, keywords)), exact, strict=True):
             if isinstance(expected, torch.Tensor):
