@@ -44,6 +44,8 @@ def test_a_cell_on_cuda(cell, tmp_path):
         pytest.skip(reason)
     if cell.family == "qwen_image":
         needs_a_real_gpu("the values in which Qwen's text encoder finds its shapes")
+    if cell.family == "wan":
+        needs_a_real_gpu("the linear system that Wan's scheduler solves")
     problems = check(cell, tmp_path, "cuda", "auto").problems
     of_values = ("did not change the picture", "0 calls were skipped")
     assert [problem for problem in problems if not problem.endswith(of_values)] == []

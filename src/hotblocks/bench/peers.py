@@ -72,6 +72,10 @@ def _best_layout(model: Any) -> Any:
 
 
 def _compile(model: Any, case: Case, mode: str | None = None) -> Callable[..., Any]:
+    # These modes capture CUDA graphs, which fails on a table that `.to` has left on the host, as Qwen-Image's is.
+    for layer in model.modules() if mode else ():
+        tables = {name: value for name, value in vars(layer).items() if isinstance(value, torch.Tensor) and value.ndim}
+        vars(layer).update({name: table.to(case.device) for name, table in tables.items()})
     return torch.compile(distribute(_best_layout(model), case), mode=mode)
 
 
