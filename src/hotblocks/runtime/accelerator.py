@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import warnings
 import weakref
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from hotblocks import _torch
+from hotblocks.garbage import collector_paused
 
 # Dense half-precision operations of one multiprocessor in a cycle, for the data-centre cards. All others make 1,024.
 _OPERATIONS_A_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
@@ -71,7 +71,8 @@ class CudaGraphPool:
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(caller)
         try:
-            with torch.cuda.stream(stream), _without_garbage_collection():
+            # Collecting a dead model would destroy its graphs, which spoils a capture.
+            with torch.cuda.stream(stream), collector_paused():
                 self._lane.make_workspaces()
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:
@@ -136,18 +137,6 @@ class _Lane:
         with torch.cuda.use_mem_pool(self._memory):
             torch.mm(matrix, matrix, out=result)
             torch.addmm(matrix[0], matrix, matrix, out=result)
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Collecting a dead model would destroy its graphs, which spoils a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 # By device type.

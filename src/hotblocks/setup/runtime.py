@@ -109,7 +109,6 @@ class Runtime:
                     f"{format_size(free)} is free. To run eager and stream, use "
                     "optimize(..., memory=..., compile=False)."
                 )
-        _release(modules)
         for module in modules.values():
             offload.move_in(module)
             parallel.uninstall(module)

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import ast
 import bdb
-import gc
 import linecache
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import fx
+
+from hotblocks.garbage import collector_paused
 
 
 def point_kernels_at(module: ModuleType, file: Path, header_lines: int) -> None:
@@ -50,19 +50,8 @@ def _subclasses(kind: type[object]) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause garbage collection, which the many nodes of a graph's syntax tree would set off for nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+# The many nodes of a graph's syntax tree would set the collector off for nothing.
+@collector_paused()
 def point_graphs_at(forwards: list[FunctionType], dumps: dict[Path, str]) -> None:
     """Give each running graph the file name and line numbers of its dump.
 
