@@ -52,6 +52,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("stand_in") and not stand_in_gpu.IS_LOADED:
         pytest.skip(stand_in_gpu.why_unavailable() or "needs the stand-in GPU: python -m stand_in_gpu -m pytest")
+    if item.get_closest_marker("stand_in"):  # These count memory, so none may be left over from an earlier test.
+        gc.collect()
+        torch.cuda.empty_cache()
     if sys.version_info < (3, 11) and item.path.stem in NEED_ENGINES:
         pytest.skip("ONNX Runtime and OpenVINO need Python 3.11")
 
