@@ -187,3 +187,20 @@ def test_a_streaming_model_is_given_the_same_room_when_it_is_optimised_again(mon
         steps(hotblocks.optimize(model, device="cuda", memory="auto", compile=False), count=1)
         budgets.append(hotblocks.report(model).plan["budget_bytes"])
     assert hotblocks.report(model).bytes_moved_per_step and budgets[1] > 0.6 * budgets[0]
+
+
+def test_a_model_with_its_own_loop_gets_results_that_the_allocator_owns():
+    """It may read one on a second stream, and rely on `record_stream`."""
+
+    class OwnLoop(Stack):
+        def forward(self, x):
+            return super().forward(x)
+
+    copies = []
+    for kind in (Stack, OwnLoop):
+        model, x = hotblocks.optimize(kind(), device="cuda", backend="eager", strict=True), tokens().cuda()
+        model(x), model(x)
+        with counted() as found:
+            model(x)
+        copies.append(found["device_copies"])
+    assert copies == [2, 2 * 3]

@@ -11,7 +11,7 @@ import torch
 from marks import needs_a_real_gpu, slow
 from simulated_gpu import LIVE_POOLS, SimulatedPool
 from tiny_pipelines import build, call_kwargs, input_image, pixels
-from toy_models import Block, Stack, assert_matches, counts, tokens, with_twin
+from toy_models import Block, Stack, assert_matches, counts, take_for_a_library, tokens, with_twin
 
 import hotblocks
 from hotblocks import HotblocksWarning
@@ -82,6 +82,9 @@ def test_outputs_belong_to_the_caller(device):
     for x, output in zip(inputs, outputs, strict=True):
         assert_matches(output, twin(x))
     assert graphs(model)["replays"] == 3 * 3
+
+
+take_for_a_library(__name__)  # so that its blocks lend their results
 
 
 class Conditioned(Block):

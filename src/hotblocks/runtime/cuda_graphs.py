@@ -105,24 +105,25 @@ class CudaGraphs:
         self._captures = self._replays = self._evictions = 0
 
     def run(
-        self, name: str, place: int, graph: Graph, weights: list[Tensor], inputs: list[Tensor], *, is_hooked: bool
+        self, name: str, place: int, graph: Graph, weights: list[Tensor], inputs: list[Tensor], *, is_seen: bool
     ) -> Sequence[Tensor]:
         """A streamed block is captured once for each `place` in the ring that its weights turn up in.
 
-        A hook may read a tensor on a stream of its own, and so a block that has hooks neither lends nor borrows.
+        `is_seen` says that a hook or foreign code gets its tensors. Such code may read one on a stream of its own,
+        and so that block neither lends nor borrows.
         """
         key = (graph, *(tensor.shape for tensor in inputs))
         with self._lock:
             if is_new_pass := name in self._called:
                 self._called, self._new_stage = set(), None
             self._called.add(name)
-            self._tracker.see_call(() if is_new_pass or is_hooked else inputs)
+            self._tracker.see_call(() if is_new_pass or is_seen else inputs)
             slots = self._slots[name]
             if graph in self._refused:
                 slots.pop(key, None)
             elif slot := slots.get(key):
                 slots.move_to_end(key)
-                if (replayed := self._replay(name, place, key, slot, weights, inputs, is_hooked)) is not None:
+                if (replayed := self._replay(name, place, key, slot, weights, inputs, is_seen)) is not None:
                     return replayed
             outputs = graph.run([*weights, *inputs])
             if slot := slots.get(key) or self._add_slot(name, key, weights, inputs, outputs):
@@ -162,7 +163,7 @@ class CudaGraphs:
         return slot
 
     def _replay(
-        self, name: str, place: int, key: Any, slot: _Slot, weights: list[Tensor], inputs: list[Tensor], is_hooked: bool
+        self, name: str, place: int, key: Any, slot: _Slot, weights: list[Tensor], inputs: list[Tensor], is_seen: bool
     ) -> list[Tensor] | None:
         """The outputs, or None if the block has to run directly."""
         stage = slot.stage
@@ -182,14 +183,14 @@ class CudaGraphs:
                     if not buffer.has_copy_of(tensor, name):
                         buffer.fill(tensor, stream, for_several=at in slot.shared_inputs)
                     buffer.count_reader(name, tensor, is_last=at not in slot.shared_inputs)
-                elif is_hooked:
+                elif is_seen:
                     buffer.stop_lender()
             outputs = slot.buffers[len(inputs) :]
             for buffer in outputs:
                 buffer.clear(stream)
             slot.captures[place].replay()
             self._replays += 1
-            lent = () if is_hooked else slot.lent_outputs
+            lent = () if is_seen else slot.lent_outputs
             return [
                 buffer.lend(slot.lent_outputs, stream) if at in lent else buffer.tensor.clone()
                 for at, buffer in enumerate(outputs)

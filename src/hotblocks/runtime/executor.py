@@ -231,8 +231,11 @@ class BlockExecutor(Executor):
         if block.has_complex_weights:
             weights = list(map(as_real, weights))
         if self.state.uses_cuda_graphs(device):
-            graphs, is_hooked = self.state.cuda_graphs, any(_torch.hook_tables(self.module))
-            return graph.result(graphs.run(self.name, self._arena_offset, graph, weights, inputs, is_hooked=is_hooked))
+            graphs, is_seen = (
+                self.state.cuda_graphs,
+                any(_torch.hook_tables(self.module)) or self.state.has_foreign_loop,
+            )
+            return graph.result(graphs.run(self.name, self._arena_offset, graph, weights, inputs, is_seen=is_seen))
         return graph.result(graph.run(weights + inputs))
 
 

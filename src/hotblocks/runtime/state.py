@@ -26,7 +26,7 @@ from hotblocks.runtime.cuda_graphs import CudaGraphs
 
 # On a GPU, these modes mean CUDA graphs, which are ours to capture. What is left of each is for the back end.
 _GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-_COPIED = ("name", "runtime", "installation", "is_cut", "channels_last", "sum_over_ranks")
+_COPIED = ("name", "runtime", "installation", "is_cut", "has_foreign_loop", "channels_last", "sum_over_ranks")
 REPLACED_FORWARD = "its `forward` was replaced by other code. Override it in a subclass instead"
 ALL_STATES: weakref.WeakSet[ComponentState] = weakref.WeakSet()  # for `inspect`
 
@@ -64,6 +64,7 @@ class ComponentState:
         self.compile_mode = _GRAPH_MODES.get(options.mode, options.mode)
         self.notes: dict[str, None] = {}
         self.not_called: dict[str, None] = {}
+        self.has_foreign_loop = False  # whether code that is no library's calls its blocks
         self.channels_last: list[nn.Module] = []  # the layers whose weights were laid out so
         self.bundled: list[GraphRecord] = []
         self._eager: dict[str, dict[str, None]] = defaultdict(dict)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from hotblocks import _torch, step_cache
+from hotblocks.compiler.snapshot.provenance import is_library, package_of
 from hotblocks.memory import tiling
 from hotblocks.model.blocks import Block, find_blocks, needs_cutting, streamed_blocks
 from hotblocks.model.chain import Installation, attach, is_replaced, remove_chains
@@ -59,6 +60,11 @@ def _put_chains(model: nn.Module, state: ComponentState, *, cut: bool) -> None:
     state.families.clear()
     if state.options.compile and state.options.bundle is None:
         blocks = blocks_to_compile(model, cut=cut)
+        inside = {layer for block in blocks for layer in block.module.modules()}
+        outside = [layer for layer in model.modules() if layer not in inside]
+        state.has_foreign_loop = any(
+            is_replaced(layer) or not is_library(package_of(type(layer).forward)) for layer in outside
+        )
         for block in blocks:
             _put_executor(block, state)
         if blocks[0].path:
